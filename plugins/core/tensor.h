@@ -1,0 +1,83 @@
+#pragma once
+
+#include <cstdint>
+
+#include "core/deformkit.h"
+
+#ifdef __CUDACC__
+#define DK_INLINE __host__ __device__ __forceinline__
+#else
+#define DK_INLINE inline __attribute__((always_inline))
+#endif
+
+namespace dk {
+
+template <class A, class B>
+DK_INLINE constexpr A ceil_div(A a, B b) {
+  return (a + b - 1) / b;
+}
+
+template <class A, class B>
+DK_INLINE constexpr A round_up(A a, B b) {
+  return ceil_div(a, b) * b;
+}
+
+DK_INLINE constexpr int element_size(int dtype) {
+  return dtype == DK_INT64 ? 8 : dtype == DK_FLOAT32 || dtype == DK_INT32 ? 4 : dtype >= DK_FLOAT16 ? 2 : 1;
+}
+
+struct Tensor : dk_tensor {
+  void* data;
+
+  DK_INLINE bool present() const { return dtype != DK_ABSENT; }
+
+  template <class T>
+  DK_INLINE T* as() const {
+    return static_cast<T*>(data);
+  }
+
+  DK_INLINE int64_t size() const {
+    int64_t count = 1;
+    for (int axis = 0; axis < rank; ++axis) count *= shape[axis];
+    return count;
+  }
+
+  DK_INLINE int64_t at(int64_t n, int64_t c, int64_t y, int64_t x) const {
+    return n * strides[0] + c * strides[1] + y * strides[2] + x * strides[3];
+  }
+
+  void make_row_major() {
+    int64_t stride = 1;
+    for (int axis = rank; axis-- > 0; stride *= shape[axis]) strides[axis] = stride;
+  }
+
+  // The stride of an axis of extent 1 means nothing, and frameworks fill it in as they like.
+  bool has_stride(int axis, int64_t stride) const { return shape[axis] <= 1 || strides[axis] == stride; }
+
+  Tensor images(int64_t first, int64_t count) const {
+    Tensor part = *this;
+    if (!present()) return part;
+    part.data = as<char>() + first * strides[0] * element_size(dtype);
+    part.shape[0] = count;
+    return part;
+  }
+};
+
+// An int32 or int64 tensor.
+struct Indices {
+  const void* data;
+  bool wide;
+
+  Indices() = default;
+  explicit Indices(const Tensor& tensor) : data(tensor.data), wide(tensor.dtype == DK_INT64) {}
+
+  DK_INLINE int64_t operator[](int64_t i) const {
+    return wide ? static_cast<const int64_t*>(data)[i] : static_cast<const int32_t*>(data)[i];
+  }
+};
+
+struct Pair {
+  int h, w;
+};
+
+}  // namespace dk

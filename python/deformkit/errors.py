@@ -1,0 +1,13 @@
+"""The errors that deformkit raises on purpose."""
+
+
+class DeformkitError(Exception):
+    """A failure whose message is meant for the user."""
+
+
+class InputError(DeformkitError, ValueError):
+    """A file, tensor or argument is wrong. The command line exits with status 2."""
+
+
+class MachineError(DeformkitError, RuntimeError):
+    """This machine lacks something, or its GPU failed. The command line exits with status 3."""
