@@ -1,0 +1,145 @@
+"""The formulas' backend that records standard ONNX nodes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import onnx_ir as ir
+
+REAL, INTEGER, BOOLEAN = ir.DataType.FLOAT, ir.DataType.INT64, ir.DataType.BOOL
+
+
+@dataclass(frozen=True, eq=False)
+class Symbol:
+    """A value of the graph being recorded. As in torch, an integer beside a real number becomes a real number."""
+
+    backend: OnnxBackend
+    value: ir.Value
+    dtype: ir.DataType
+    rank: int | None = None  # Known for the operator's inputs only.
+
+    def __add__(self, other: Operand) -> Symbol:
+        return self.backend.arithmetic("Add", self, other)
+
+    def __sub__(self, other: Operand) -> Symbol:
+        return self.backend.arithmetic("Sub", self, other)
+
+    def __rsub__(self, other: Operand) -> Symbol:
+        return self.backend.arithmetic("Sub", other, self)
+
+    def __mul__(self, other: Operand) -> Symbol:
+        return self.backend.arithmetic("Mul", self, other)
+
+    def __floordiv__(self, other: Operand) -> Symbol:
+        return self.backend.arithmetic("Div", self, other)
+
+    def __lt__(self, other: Operand) -> Symbol:
+        return self.backend.comparison("Less", self, other)
+
+    def __le__(self, other: Operand) -> Symbol:
+        return self.backend.comparison("LessOrEqual", self, other)
+
+    def __gt__(self, other: Operand) -> Symbol:
+        return self.backend.comparison("Greater", self, other)
+
+    def __ge__(self, other: Operand) -> Symbol:
+        return self.backend.comparison("GreaterOrEqual", self, other)
+
+    def __and__(self, other: Symbol) -> Symbol:
+        return self.backend.node("And", BOOLEAN, self, other)
+
+    def __bool__(self) -> bool:
+        raise TypeError("A formula can't branch on a symbol: use `where`.")
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+
+Operand = Symbol | int | float
+
+
+def _common_dtype(*operands: Operand) -> ir.DataType:
+    is_real = (item.dtype == REAL if isinstance(item, Symbol) else isinstance(item, float) for item in operands)
+    return REAL if any(is_real) else INTEGER
+
+
+class OnnxBackend:
+    """Records a formula in `nodes`, in operators whose meaning has not changed since opset 15."""
+
+    def __init__(self) -> None:
+        self.nodes: list[ir.Node] = []
+        self._recorded: dict[tuple[Any, ...], Symbol] = {}
+
+    def node(self, op_type: str, dtype: ir.DataType, *inputs: Symbol, **attributes: Any) -> Symbol:
+        """Adds a node, unless the very same one is there already."""
+        key = (op_type, inputs, repr(attributes))
+        if key not in self._recorded:
+            node = ir.node(op_type, [symbol.value for symbol in inputs], attributes)
+            self.nodes.append(node)
+            self._recorded[key] = Symbol(self, node.outputs[0], dtype)
+        return self._recorded[key]
+
+    def convert(self, operand: Operand, dtype: ir.DataType) -> Symbol:
+        if isinstance(operand, Symbol):
+            return operand if operand.dtype == dtype else self.node("Cast", dtype, operand, to=int(dtype))
+        if dtype == REAL:
+            return self.node("Constant", REAL, value_float=float(operand))
+        return self.node("Constant", INTEGER, value_int=operand)
+
+    def arithmetic(self, op_type: str, *operands: Operand) -> Symbol:
+        dtype = _common_dtype(*operands)
+        return self.node(op_type, dtype, *(self.convert(operand, dtype) for operand in operands))
+
+    def comparison(self, op_type: str, *operands: Operand) -> Symbol:
+        dtype = _common_dtype(*operands)
+        return self.node(op_type, BOOLEAN, *(self.convert(operand, dtype) for operand in operands))
+
+    def _integers(self, *numbers: int) -> Symbol:
+        return self.node("Constant", INTEGER, value_ints=list(numbers))
+
+    def shape(self, operand: Symbol) -> tuple[Symbol, ...]:
+        assert operand.rank is not None, "only the operator's inputs have a known rank"
+        extents = self.node("Shape", INTEGER, operand)
+        return tuple(self.take(extents, axis, 0) for axis in range(operand.rank))
+
+    def integer(self, array: Operand) -> Symbol:
+        return self.convert(array, INTEGER)
+
+    def append_zero_row(self, matrix: Symbol) -> Symbol:
+        return self.node("Pad", matrix.dtype, matrix, self._integers(0, 0, 1, 0))
+
+    def arange(self, count: Operand) -> Symbol:
+        return self.node("Range", INTEGER, self.integer(0), self.integer(count), self.integer(1))
+
+    def cumsum(self, vector: Symbol) -> Symbol:
+        return self.node("CumSum", vector.dtype, vector, self.integer(0))
+
+    def expand_dims(self, array: Symbol, *axes: int) -> Symbol:
+        return self.node("Unsqueeze", array.dtype, array, self._integers(*axes))
+
+    def floor(self, array: Symbol) -> Symbol:
+        return self.node("Floor", REAL, array)
+
+    def matmul(self, left: Symbol, right: Symbol) -> Symbol:
+        return self.node("MatMul", REAL, left, right)
+
+    def reshape(self, array: Symbol, *extents: Operand) -> Symbol:
+        shape = self.node("Concat", INTEGER, *(self.expand_dims(self.integer(size), 0) for size in extents), axis=0)
+        return self.node("Reshape", array.dtype, array, shape, allowzero=1)
+
+    def softmax(self, array: Symbol, axis: int) -> Symbol:
+        return self.node("Softmax", REAL, array, axis=axis)
+
+    def sum(self, array: Symbol, axis: int) -> Symbol:
+        return self.node("ReduceSum", array.dtype, array, self._integers(axis), keepdims=0)
+
+    def take(self, array: Symbol, indices: Operand, axis: int) -> Symbol:
+        return self.node("Gather", array.dtype, array, self.integer(indices), axis=axis)
+
+    def transpose(self, array: Symbol, *axes: int) -> Symbol:
+        return self.node("Transpose", array.dtype, array, perm=list(axes))
+
+    def where(self, condition: Symbol, chosen: Operand, otherwise: Operand) -> Symbol:
+        dtype = _common_dtype(chosen, otherwise)
+        return self.node("Where", dtype, condition, self.convert(chosen, dtype), self.convert(otherwise, dtype))
