@@ -1,0 +1,150 @@
+"""Export to ONNX, through either of torch's exporters."""
+
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+from torch.export import Dim
+
+from deformkit import files
+from deformkit.errors import InputError
+from deformkit_torch.registration import in_deformkit_export
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+# The default of the dynamo exporter, and the newest that the TorchScript one knows.
+DEFAULT_OPSET = 20
+
+
+def export(model: Any, args: Any, path: files.PathLike, **torch_onnx_options: Any) -> None:
+    """Exports `model`, in eval mode, to a file that stock onnxruntime runs and that `deformkit build` takes.
+
+    The options are those of `torch.onnx.export`. The weights go into the file unless they are too large for it, or
+    `external_data=True` asks for a `.data` file beside it. A failure leaves an earlier file at `path` as it was.
+    """
+    # Imported here, since running a model needs none of ONNX's libraries.
+    from deformkit.onnx_graph import MINIMUM_OPSET, attach_function_bodies
+
+    options = {"verbose": False, "opset_version": DEFAULT_OPSET}
+    options |= {name: value for name, value in torch_onnx_options.items() if value is not None}
+    if options["opset_version"] < MINIMUM_OPSET:
+        raise InputError(f"opset_version must be {MINIMUM_OPSET} or later, but is {options['opset_version']}")
+    if options.pop("verify", False):
+        raise InputError("verify=True would run the model before its function bodies are attached. Leave it out")
+    external_data = options.pop("external_data", False)
+    args = (args,) if isinstance(args, torch.Tensor) else tuple(args)
+
+    with files.replacing(path) as draft, TemporaryDirectory(dir=draft.parent) as scratch, _exporting(model):
+        if options.get("dynamo", True) or isinstance(model, torch.export.ExportedProgram):
+            program = _export_with_dynamo(model, args, options)
+            keep_inputs = options.get("keep_initializers_as_inputs", False)
+            saving = {"include_initializers": options.get("export_params", True)}
+            saving["keep_initializers_as_inputs"] = keep_inputs
+        else:
+            program, saving = _export_with_torchscript(model, args, Path(scratch, "traced.onnx"), options), {}
+        # Only now, since the exporter's optimiser would inline them.
+        attach_function_bodies(program.model)
+        program.save(draft, external_data=external_data, **saving)
+        _move_external_data(draft, Path(path).resolve())
+
+
+@contextmanager
+def _exporting(model: Any) -> Iterator[None]:
+    modes = [(module, module.training) for module in model.modules()] if isinstance(model, nn.Module) else []
+    token = in_deformkit_export.set(True)
+    try:
+        # Not model.eval(): overrides of `train` may freeze parameters, and an exported module refuses it.
+        for module, _ in modes:
+            module.training = False
+        yield
+    finally:
+        in_deformkit_export.reset(token)
+        for module, training in modes:
+            module.training = training
+
+
+def _move_external_data(draft: Path, target: Path) -> None:
+    data = draft.with_name(f"{draft.name}.data")
+    if data.exists():
+        # Two files can't be replaced at once, and the earlier graph must never be left beside the new weights.
+        earlier = target.replace(draft.with_name(f"{draft.name}.earlier")) if target.exists() else None
+        try:
+            data.replace(target.with_name(data.name))
+        except OSError:
+            if earlier:
+                earlier.replace(target)
+            raise
+
+
+def _export_with_torchscript(
+    model: Any, args: tuple[Any, ...], path: Path, options: dict[str, Any]
+) -> "torch.onnx.ONNXProgram":
+    import onnx_ir as ir
+
+    from deformkit_torch.symbolic import torchscript_symbolics
+
+    with torchscript_symbolics():
+        torch.onnx.export(model, args, str(path), **options)
+    return torch.onnx.ONNXProgram(ir.load(path), None)
+
+
+def _export_with_dynamo(model: Any, args: tuple[Any, ...], options: dict[str, Any]) -> "torch.onnx.ONNXProgram":
+    from deformkit_torch.symbolic import dynamo_translations
+
+    options = options | {
+        "custom_translation_table": dynamo_translations() | options.get("custom_translation_table", {})
+    }
+    if "dynamic_axes" in options and "input_names" in options:
+        # This exporter pairs the entries with the inputs by their order, whatever their names.
+        options["dynamic_axes"] = dict.fromkeys(options["input_names"]) | options["dynamic_axes"]
+    try:
+        program = torch.onnx.export(model, args, **options)
+    except torch.onnx.OnnxExporterError as error:
+        if isinstance(error.__cause__, InputError):
+            raise error.__cause__ from None
+        raise
+    assert program is not None
+    if isinstance(model, nn.Module):
+        _require_dynamic_axes(program.model.graph.inputs, model, args, options)
+    return program
+
+
+def _require_dynamic_axes(
+    inputs: Sequence["ir.Value"], model: nn.Module, args: tuple[Any, ...], options: dict[str, Any]
+) -> None:
+    """When a model's code fixes an axis that should be dynamic, the exporter tries again with it fixed, silently."""
+    if "dynamic_shapes" in options:
+        requests = list(_requests_by_tensor(model, args, options.get("kwargs", {}), options["dynamic_shapes"]))
+    else:
+        by_name = options.get("dynamic_axes", {})
+        requests = [dict.fromkeys(by_name.get(value.name) or (), Dim.DYNAMIC) for value in inputs]
+    for value, request in zip(inputs, requests, strict=False):
+        for axis, wish in request.items() if isinstance(request, Mapping) else enumerate(request or ()):
+            must_vary = isinstance(wish, (str, Dim)) or wish == Dim.DYNAMIC
+            if must_vary and value.shape is not None and isinstance(value.shape[axis], int):
+                raise InputError(
+                    f"Axis {axis} of input {value.name!r} should be dynamic, but the model's code fixes it at "
+                    f"{value.shape[axis]}. Export that axis as fixed, or run with TORCH_LOGS=dynamic to find the line"
+                )
+
+
+def _requests_by_tensor(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], shapes: Any) -> Iterator[Any]:
+    """The entry of `dynamic_shapes` for each input of the graph."""
+
+    def walk(argument: Any, request: Any) -> Iterator[Any]:
+        if isinstance(argument, torch.Tensor):
+            yield request
+        elif isinstance(argument, (Mapping, list, tuple)):
+            for key in argument if isinstance(argument, Mapping) else range(len(argument)):
+                yield from walk(argument[key], request and request[key])
+
+    if not kwargs and args and isinstance(args[-1], dict):
+        args, kwargs = args[:-1], args[-1]
+    named = inspect.signature(model.forward).bind_partial(*args).arguments | kwargs
+    return walk(named, shapes if isinstance(shapes, Mapping) else dict(zip(named, shapes, strict=False)))

@@ -1,0 +1,106 @@
+"""Runs a kernel on real tensors. Whatever depends only on their signature is worked out once."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from deformkit.errors import InputError
+from deformkit.kernel import BoundKernel, Kernel
+from deformkit.library import ALIGNMENT
+from deformkit_torch.specs import common_device, describe, empty_output
+
+# By name, with tuples for lists, so that they can be hashed.
+Attributes = dict[str, Any]
+
+_CACHE_SIZE = 4096
+
+
+class _Plan(NamedTuple):
+    bound: BoundKernel
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    device: torch.device
+    gpu: int  # -1 on the CPU
+
+
+_plans: dict[tuple[Any, ...], _Plan] = {}
+# A captured graph keeps reading these, so they must outlive the cache that they came from.
+_captured_tables: set[Tensor] = set()
+
+
+@lru_cache(_CACHE_SIZE)
+def _uploaded(numbers: tuple[int, ...], shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
+    if torch.cuda.is_current_stream_capturing():
+        raise InputError(
+            "A table on the CPU can't be copied to the GPU while a CUDA graph is being captured. "
+            "Run the same call once before the capture, or pass the table as a CUDA tensor."
+        )
+    return torch.tensor(numbers, dtype=dtype, device=device).view(shape)
+
+
+def _device_table(table: Tensor, device: torch.device) -> Tensor:
+    """A GPU copy of a small CPU tensor. Each content is copied once, since a copy makes the host wait for the GPU."""
+    copy = _uploaded(tuple(table.flatten().tolist()), table.shape, table.dtype, device)
+    if torch.cuda.is_current_stream_capturing():
+        _captured_tables.add(copy)
+    return copy
+
+
+def _readable(kernel: Kernel, inputs: Sequence[Any], device: torch.device) -> list[Tensor | None]:
+    """The inputs, with a copy in place of each that the kernel can't read as it lies."""
+    readable = []
+    for item, tensor in zip(kernel.operator.inputs, inputs, strict=True):
+        if tensor is not None and tensor.device != device:
+            tensor = _device_table(tensor, device)
+        readable.append(tensor if tensor is None or item.strided else tensor.contiguous())
+    return readable
+
+
+def launch(op_type: str, inputs: Sequence[Any], attributes: Attributes) -> Tensor:
+    """Runs an operator on the inputs' device and its current stream. An absent input is None."""
+    pointers = []
+    address_bits = 0
+    signature: list[Any] = [op_type, *attributes.items()]
+    for tensor in inputs:
+        if tensor is None:
+            pointers.append(0)
+            signature.append(None)
+        else:
+            pointer = tensor.data_ptr()
+            pointers.append(pointer)
+            address_bits |= pointer
+            signature += tensor.dtype, tensor.shape, tensor.stride(), tensor.get_device()
+    aligned = not address_bits % ALIGNMENT
+    key = (aligned, *signature)
+
+    plan = _plans.get(key)
+    if plan is None:
+        kernel = Kernel(op_type, attributes)
+        specs = describe(kernel.operator, inputs)
+        device = common_device(kernel.operator, inputs)
+        readable = _readable(kernel, inputs, device)
+        if any(copy is not tensor for copy, tensor in zip(readable, inputs, strict=True)):
+            return launch(op_type, readable, attributes)
+        kernel.check(specs)
+        layout = empty_output(kernel, inputs, "meta")
+        bound = kernel.bind(specs, layout.stride(), aligned)
+        if len(_plans) >= _CACHE_SIZE:
+            _plans.clear()
+        plan = _plans[key] = _Plan(bound, tuple(layout.shape), layout.stride(), device, inputs[0].get_device())
+
+    bound, shape, strides, device, gpu = plan
+    if gpu >= 0 and gpu != torch._C._cuda_getDevice():
+        with torch.cuda.device(gpu):
+            return launch(op_type, inputs, attributes)
+    output = inputs[0].new_empty_strided(shape, strides)
+    if gpu < 0:
+        bound.run_cpu(pointers, output.data_ptr(), torch.get_num_threads())
+        return output
+    # The allocator hands the workspace out again only to later work on this stream.
+    workspace = torch.empty(bound.workspace_size, dtype=torch.uint8, device=device) if bound.workspace_size else None
+    stream = torch._C._cuda_getCurrentRawStream(gpu)
+    bound.run_cuda(pointers, output.data_ptr(), 0 if workspace is None else workspace.data_ptr(), stream)
+    return output

@@ -1,0 +1,175 @@
+"""Builds the model that a command line names, and exports it for given input shapes."""
+
+import inspect
+import pkgutil
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from deformkit.errors import InputError, MachineError
+from deformkit.files import PathLike
+from deformkit_torch.exporting import export
+
+Shape = tuple[int, ...]
+ShapeRanges = Mapping[str, tuple[Shape, Shape, Shape]]
+
+_WRAPPER_KEYS = ("state_dict", "model_state_dict", "model")
+
+
+def load_model(source: str, checkpoint: PathLike | None = None) -> nn.Module:
+    """The model that `source` names, in eval mode and with the checkpoint's weights if there is one.
+
+    `source` is MODULE:FACTORY or FILE.py:FACTORY, where FACTORY takes no arguments, or hf:NAME_OR_DIR.
+    """
+    model = _from_transformers(source.removeprefix("hf:")) if source.startswith("hf:") else _from_factory(source)
+    if checkpoint is not None:
+        _load_weights(model, Path(checkpoint))
+    return model.eval()
+
+
+def _from_transformers(name: str) -> nn.Module:
+    try:
+        import transformers
+    except ImportError:
+        raise MachineError("An hf: model needs transformers. Install it with `pip install transformers`") from None
+    try:
+        architectures = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False).architectures
+        model_class = getattr(transformers, architectures[0]) if architectures else transformers.AutoModel
+        model, report = model_class.from_pretrained(name, dtype=torch.float32, output_loading_info=True)
+    except (AttributeError, OSError, ValueError) as error:
+        raise InputError(f"transformers can't load {name!r}: {error}") from error
+    if report["missing_keys"]:
+        raise InputError(f"{name!r} has no weights for {_some(report['missing_keys'])}, which would be left random")
+    return model
+
+
+@contextmanager
+def _importing_from(folder: Path) -> Iterator[None]:
+    sys.path.insert(0, str(folder))
+    try:
+        yield
+    finally:
+        sys.path.remove(str(folder))
+
+
+def _from_factory(source: str) -> nn.Module:
+    module, _, factory_name = source.rpartition(":")
+    if not module or not factory_name:
+        raise InputError(f"The model must be given as MODULE:FACTORY or hf:NAME_OR_DIR, but got {source!r}")
+    is_file = module.endswith(".py")
+    with _importing_from(Path(module).resolve().parent if is_file else Path.cwd()):
+        try:
+            factory = pkgutil.resolve_name(f"{Path(module).stem}:{factory_name}" if is_file else source)
+        except (AttributeError, ImportError, ValueError) as error:
+            raise InputError(f"Can't find the model {source!r}: {error}") from error
+        if isinstance(factory, nn.Module):
+            return factory
+        try:
+            inspect.signature(factory).bind()
+        except TypeError as error:
+            raise InputError(f"{source} must be a function or class that needs no arguments: {error}") from None
+        model = factory()
+    if not isinstance(model, nn.Module):
+        raise InputError(f"{source} must return a torch.nn.Module, but returned {type(model).__name__}")
+    return model
+
+
+def _some(names: Any) -> str:
+    listed = sorted(names)
+    return ", ".join(listed[:5]) + (f" and {len(listed) - 5} more" if len(listed) > 5 else "")
+
+
+def _read_weights(path: Path) -> dict[str, Any]:
+    try:
+        # torch.load reads safetensors files too.
+        state = torch.load(path, map_location="cpu", weights_only=True)
+    except OSError as error:
+        raise InputError(f"Can't read the checkpoint {path}: {error.strerror or error}") from None
+    except Exception as error:  # A damaged file fails in more ways than torch documents.
+        raise InputError(
+            f"{path} is damaged, or holds more than tensors and so could run code when loaded. "
+            "Save the weights alone, with torch.save(model.state_dict(), path)"
+        ) from error
+    if not isinstance(state, Mapping):
+        raise InputError(f"The checkpoint {path} must hold a state dict, but holds a {type(state).__name__}")
+    return dict(next((state[key] for key in _WRAPPER_KEYS if isinstance(state.get(key), Mapping)), state))
+
+
+def _load_weights(model: nn.Module, path: Path) -> None:
+    expected = model.state_dict()
+
+    def current_name(key: str) -> str:
+        # DataParallel adds the prefix, and early mmcv kept a layer's offset convolution beside the layer.
+        bare = key.removeprefix("module.")
+        candidates = (key, bare, ".conv_offset.".join(bare.rsplit("_offset.", 1)))
+        return next((name for name in candidates if name in expected), key)
+
+    try:
+        model.load_state_dict({current_name(str(key)): value for key, value in _read_weights(path).items()})
+    except RuntimeError as error:
+        raise InputError(f"The checkpoint {path} does not fit the model. {error}") from None
+
+
+def _example_inputs(model: nn.Module, shapes: ShapeRanges) -> dict[str, Tensor]:
+    """Random tensors, in the order of the model's own arguments and like its parameters in type and device."""
+    signature = inspect.signature(model.forward)
+    try:
+        signature.bind(**shapes)
+    except TypeError as error:
+        names = ", ".join(signature.parameters)
+        raise InputError(f"Give --shape NAME:SHAPE for each input among forward's ({names}): {error}") from None
+    like = next((parameter for parameter in model.parameters() if parameter.is_floating_point()), torch.empty(0))
+    generator = torch.Generator().manual_seed(0)
+    inputs = {}
+    for name in dict.fromkeys([*(name for name in signature.parameters if name in shapes), *shapes]):
+        # A dynamic axis is traced at 2 or more, since torch takes an extent of 1 for one that broadcasts.
+        extents = [
+            best if low == high else max(best, min(high, 2)) for low, best, high in zip(*shapes[name], strict=True)
+        ]
+        inputs[name] = torch.rand(extents, generator=generator).to(like.device, like.dtype)
+    return inputs
+
+
+def _output_names(outputs: Any) -> list[str] | None:
+    if isinstance(outputs, Tensor):
+        return ["output"]
+    named = outputs._asdict() if hasattr(outputs, "_asdict") else outputs
+    if isinstance(named, (list, tuple)):
+        named = {f"output_{position}": output for position, output in enumerate(named)}
+    if isinstance(named, Mapping) and all(isinstance(output, Tensor) for output in named.values()):
+        return list(map(str, named))
+    return None
+
+
+def export_for_shapes(model: nn.Module, path: PathLike, shapes: ShapeRanges) -> None:
+    """Exports a model in eval mode, given the minimum, best and maximum shape of each of its named inputs."""
+    inputs = _example_inputs(model, shapes)
+    try:
+        with torch.no_grad():
+            output_names = _output_names(model(**inputs))
+    except InputError:
+        raise
+    except (RuntimeError, ValueError, IndexError, AssertionError) as error:
+        given = ", ".join(f"{name} {list(tensor.shape)}" for name, tensor in inputs.items())
+        raise InputError(f"The model does not run on {given}: {error}") from error
+    dynamic_shapes = {
+        name: {
+            axis: f"{name}_{axis}" for axis, (low, _, high) in enumerate(zip(*shapes[name], strict=True)) if low != high
+        }
+        for name in inputs
+    }
+    names = {"input_names": list(inputs), "output_names": output_names}
+    try:
+        export(model, (), path, kwargs=inputs, dynamic_shapes=dynamic_shapes, **names)
+    except torch.onnx.OnnxExporterError as error:
+        raise InputError(f"torch can't export the model: {error.__cause__ or error}") from error
+
+
+def export_source(source: str, path: PathLike, shapes: ShapeRanges, checkpoint: PathLike | None = None) -> None:
+    """Exports the model that `load_model` gives. An axis whose minimum and maximum differ in `shapes` is dynamic."""
+    export_for_shapes(load_model(source, checkpoint), path, shapes)

@@ -1,0 +1,88 @@
+"""Multi-scale deformable attention, as Deformable DETR and DCNv4's repository define it."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from deformkit.errors import InputError
+from deformkit_torch import ops
+from deformkit_torch.arguments import as_tensor, fixed_extent
+from deformkit_torch.nn.initialisation import projection, zeroed
+
+
+class MSDeformAttn(nn.Module):
+    """Deformable DETR's attention. Sampling locations are formed in fp32, whatever the model's type."""
+
+    def __init__(self, d_model: int = 256, n_levels: int = 4, n_heads: int = 8, n_points: int = 4) -> None:
+        super().__init__()
+        if n_heads < 1 or d_model % n_heads:
+            raise InputError(f"{type(self).__name__}: n_heads ({n_heads}) must divide d_model ({d_model})")
+        self.d_model, self.n_levels, self.n_heads, self.n_points = d_model, n_levels, n_heads, n_points
+        self.sampling_offsets = nn.Linear(d_model, n_heads * n_levels * n_points * 2)
+        self.attention_weights = nn.Linear(d_model, n_heads * n_levels * n_points)
+        self.value_proj = projection(d_model)
+        self.output_proj = projection(d_model)
+        self._reset_parameters()
+
+    @torch.no_grad()
+    def _reset_parameters(self) -> None:
+        """Each head starts out looking in its own direction, with point p at p + 1 pixels.
+
+        Detectors call this by name, after their own initialisation has overwritten every matrix.
+        """
+        zeroed(self.attention_weights)
+        angles = torch.arange(self.n_heads) * (math.tau / self.n_heads)
+        directions = nn.functional.normalize(torch.stack([angles.cos(), angles.sin()], 1), p=math.inf)
+        starts = directions.view(-1, 1, 1, 2) * torch.arange(1, self.n_points + 1).view(-1, 1)
+        zeroed(self.sampling_offsets).bias.copy_(starts.expand(-1, self.n_levels, -1, -1).flatten())
+
+    def forward(
+        self,
+        query: Tensor,
+        reference_points: Tensor,
+        input_flatten: Tensor,
+        input_spatial_shapes: ops.Table,
+        input_level_start_index: ops.Table,
+        input_padding_mask: Tensor | None = None,
+    ) -> Tensor:
+        """query [N, Q, E] attends to input_flatten [N, S, E], which gives [N, Q, E].
+
+        reference_points [N, Q, L or 1, 2 or 4] holds points (x, y) or boxes (x, y, w, h), from 0 to 1.
+        input_spatial_shapes [L, 2] holds each level's (H, W). input_padding_mask [N, S] is True on padding.
+        """
+        value = self.value_proj(input_flatten)
+        if input_padding_mask is not None:
+            value = value.masked_fill(input_padding_mask.unsqueeze(2), 0.0)
+        value = value.reshape(*value.shape[:2], self.n_heads, self.d_model // self.n_heads)
+
+        heads = (*query.shape[:2], self.n_heads)
+        dtype = torch.promote_types(query.dtype, torch.float32)
+        logits = self.attention_weights(query).reshape(*heads, self.n_levels * self.n_points).to(dtype)
+        offsets = self.sampling_offsets(query).reshape(*heads, self.n_levels, self.n_points, 2).to(dtype)
+        anchors = reference_points.to(dtype).unsqueeze(2).unsqueeze(4)
+        shapes = as_tensor(input_spatial_shapes)
+        components = fixed_extent(reference_points, -1)
+        if components == 2:
+            sizes = torch.stack([shapes[:, 1], shapes[:, 0]], 1).to(offsets.device, dtype)
+            locations = anchors + offsets / sizes.unsqueeze(1)
+        elif components == 4:
+            locations = anchors[..., :2] + offsets * (anchors[..., 2:] * (0.5 / self.n_points))
+        else:
+            raise InputError(f"{type(self).__name__}: reference_points must end in 2 or 4 values, but got {components}")
+        return self.output_proj(self._attend(value, shapes, input_level_start_index, locations, logits))
+
+    def _attend(self, value: Tensor, shapes: Tensor, starts: ops.Table, locations: Tensor, logits: Tensor) -> Tensor:
+        points = locations.reshape(*logits.shape, 2)
+        return ops.ms_deform_attn(value, shapes, starts, points, logits.softmax(3), points_per_level=self.n_points)
+
+
+class FlashDeformAttn(MSDeformAttn):
+    """The same attention and parameters, with the softmax inside the kernel.
+
+    Upstream's module rounds the sampling locations to fp16, even in an fp32 model. This one does not.
+    """
+
+    def _attend(self, value: Tensor, shapes: Tensor, starts: ops.Table, locations: Tensor, logits: Tensor) -> Tensor:
+        points = locations.reshape(*logits.shape[:3], 2 * self.n_levels * self.n_points)
+        return ops.flash_deform_attn(value, shapes, starts, torch.cat([points, logits], 3), K=self.n_points)

@@ -1,0 +1,221 @@
+"""The operators as functions, for CPU and CUDA tensors of fp32, fp16 and bf16.
+
+Pairs are (height, width), and one int stands for both. Coordinates (offsets, locations and their weights) may be fp32
+beside half-precision values. `im2col_step`, `d_stride` and `block_thread` tune upstream's kernels and are ignored.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from deformkit.errors import InputError
+from deformkit_torch.arguments import as_pair, as_tensor, fixed_extent
+from deformkit_torch.dispatch import call
+
+__all__ = [
+    "dcnv3",
+    "dcnv4",
+    "deform_conv2d",
+    "flash_deform_attn",
+    "masked_conv2d",
+    "ms_deform_attn",
+    "psa_mask",
+    "tin_shift",
+]
+
+Pair = int | Sequence[int]
+Table = Tensor | Sequence[Any]
+
+PSA_MODES = ("collect", "distribute")
+
+
+def dcnv4(
+    x: Tensor,
+    offset_mask: Tensor,
+    kernel_size: Pair = 3,
+    stride: Pair = 1,
+    padding: Pair = 1,
+    dilation: Pair = 1,
+    groups: int = 4,
+    offset_scale: float = 1.0,
+    remove_center: bool = False,
+    softmax: bool = False,
+    im2col_step: int | None = None,
+    d_stride: int | None = None,
+    block_thread: int | None = None,
+) -> Tensor:
+    """DCNv4: x [N, H, W, C] and offset_mask [N, Ho, Wo, P] give [N, Ho, Wo, C].
+
+    With K points, which run column by column, each group has K pairs (dx, dy) and then K weights in offset_mask.
+    Values past the last group's are padding. `softmax` normalises each group's weights.
+    """
+    return call(
+        "DCNv4",
+        [x, offset_mask],
+        kernel_size=as_pair(kernel_size),
+        stride=as_pair(stride),
+        padding=as_pair(padding),
+        dilation=as_pair(dilation),
+        groups=groups,
+        offset_scale=float(offset_scale),
+        remove_center=int(remove_center),
+        softmax=int(softmax),
+    )
+
+
+def dcnv3(
+    x: Tensor,
+    offset: Tensor,
+    mask: Tensor,
+    kernel_size: Pair = 3,
+    stride: Pair = 1,
+    padding: Pair = 1,
+    dilation: Pair = 1,
+    groups: int = 4,
+    offset_scale: float = 1.0,
+    remove_center: bool = False,
+    softmax: bool = False,
+    im2col_step: int | None = None,
+) -> Tensor:
+    """DCNv3: x [N, H, W, C], offset [N, Ho, Wo, G*K*2] and mask [N, Ho, Wo, G*K] give [N, Ho, Wo, C].
+
+    The mask is used as given, or taken for logits with `softmax`. This packs both and runs `dcnv4`.
+    """
+    kernel_height, kernel_width = as_pair(kernel_size)
+    points = kernel_height * kernel_width - int(remove_center)
+    parts = []
+    for name, tensor, width in (("offset", offset, 2 * points), ("mask", mask, points)):
+        if tensor.dim() != 4 or fixed_extent(tensor, 3) != groups * width:
+            raise InputError(f"DCNv3: {name} must be [N, Ho, Wo, {groups * width}], but got {list(tensor.shape)}")
+        parts.append(tensor.reshape(*tensor.shape[:3], groups, width))
+    offset_mask = torch.cat(parts, 4).reshape(*mask.shape[:3], groups * 3 * points)
+    return dcnv4(x, offset_mask, kernel_size, stride, padding, dilation, groups, offset_scale, remove_center, softmax)
+
+
+def flash_deform_attn(
+    value: Tensor,
+    spatial_shapes: Table,
+    level_start_index: Table,
+    sampling_loc_attn: Tensor,
+    im2col_step: int | None = None,
+    K: int | None = None,
+    d_stride: int | None = None,
+    block_thread: int | None = None,
+) -> Tensor:
+    """Deformable attention with the softmax inside: value [N, S, M, D] gives [N, Q, M*D].
+
+    spatial_shapes [L, 2] holds each level's (H, W), and level_start_index [L] its first row in S.
+    sampling_loc_attn [N, Q, M, 3*L*K] holds L*K locations (x, y), from 0 to 1 across their level, then L*K logits.
+    K follows from the shapes, and is checked against them if given.
+    """
+    shapes = as_tensor(spatial_shapes)
+    if K is not None and fixed_extent(sampling_loc_attn, -1) != 3 * fixed_extent(shapes, 0) * K:
+        raise InputError(
+            f"FlashDeformAttn: with K={K} and {shapes.shape[0]} levels, the last extent of sampling_loc_attn must be "
+            f"{3 * shapes.shape[0] * K}, but got {sampling_loc_attn.shape[-1]}"
+        )
+    return call("FlashDeformAttn", [value, shapes, as_tensor(level_start_index), sampling_loc_attn])
+
+
+def ms_deform_attn(
+    value: Tensor,
+    spatial_shapes: Table,
+    level_start_index: Table,
+    sampling_locations: Tensor,
+    attention_weights: Tensor,
+    im2col_step: int | None = None,
+    *,
+    points_per_level: int | Sequence[int] | None = None,
+) -> Tensor:
+    """Multi-scale deformable attention: value [N, S, M, D] gives [N, Q, M*D].
+
+    spatial_shapes [L, 2] holds each level's (H, W), and level_start_index [L] its first row in S.
+    sampling_locations [N, Q, M, L, P, 2] holds (x, y), from 0 to 1 across the level, and attention_weights
+    [N, Q, M, L, P] is used as given. With `points_per_level`, whose counts add up to T, they are [N, Q, M, T, 2] and
+    [N, Q, M, T].
+    """
+    if points_per_level is None:
+        if sampling_locations.dim() != 6 or attention_weights.dim() != 5:
+            raise InputError(
+                "MSDeformAttn: sampling_locations must be [N, Q, M, L, P, 2] and attention_weights [N, Q, M, L, P], "
+                f"but got {list(sampling_locations.shape)} and {list(attention_weights.shape)}. "
+                "If the levels' points share one axis, pass points_per_level."
+            )
+        points_per_level = fixed_extent(sampling_locations, 4)
+        if fixed_extent(attention_weights, 4) != points_per_level:
+            raise InputError(
+                f"MSDeformAttn: attention_weights must have the {points_per_level} points per level of "
+                f"sampling_locations, but got {list(attention_weights.shape)}"
+            )
+        sampling_locations, attention_weights = sampling_locations.flatten(3, 4), attention_weights.flatten(3, 4)
+    counts = tuple(points_per_level) if isinstance(points_per_level, (tuple, list)) else (points_per_level,)
+    tables = as_tensor(spatial_shapes), as_tensor(level_start_index)
+    return call("MSDeformAttn", [value, *tables, sampling_locations, attention_weights], points_per_level=counts)
+
+
+def deform_conv2d(
+    x: Tensor,
+    offset: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Pair = 1,
+    padding: Pair = 0,
+    dilation: Pair = 1,
+    mask: Tensor | None = None,
+    im2col_step: int | None = None,
+) -> Tensor:
+    """Deformable convolution, v1 or (with a mask) v2: x [N, C, H, W] gives [N, Co, Ho, Wo], channels last if x is.
+
+    weight is [Co, C/Gw, kh, kw] and bias [Co]. offset [N, Go*kh*kw*2, Ho, Wo] holds (dy, dx) for each point, row by
+    row, and mask [N, Go*kh*kw, Ho, Wo] is used as given. The group counts Gw and Go follow from these shapes.
+    """
+    if bias is None and mask is not None and (torch.compiler.is_exporting() or torch.jit.is_tracing()):
+        # An ONNX node of ours leaves out trailing inputs only.
+        bias = weight.new_zeros(weight.shape[:1])
+    return call(
+        "DeformConv2d",
+        [x, offset, weight, bias, mask],
+        stride=as_pair(stride),
+        padding=as_pair(padding),
+        dilation=as_pair(dilation),
+    )
+
+
+def masked_conv2d(
+    x: Tensor,
+    mask: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Pair = 1,
+    padding: Pair = 0,
+    dilation: Pair = 1,
+) -> Tensor:
+    """A convolution at selected pixels only: x [N, C, H, W] gives [N, Co, Ho, Wo], channels last if x is.
+
+    mask [N or 1, Ho, Wo] selects the output pixels where it is above zero. The others are zero, without the bias.
+    weight is [Co, C/groups, kh, kw] and bias [Co].
+    """
+    return call(
+        "MaskedConv2d",
+        [x, mask, weight, bias],
+        stride=as_pair(stride),
+        padding=as_pair(padding),
+        dilation=as_pair(dilation),
+    )
+
+
+def tin_shift(x: Tensor, shift: Table) -> Tensor:
+    """Moves the G channel groups of x [N, T, C, HW] later in time by the integer shift [N, G]. Zeros fill the gap."""
+    return call("TINShift", [x, as_tensor(shift)])
+
+
+def psa_mask(x: Tensor, mode: str, mask_size: Pair) -> Tensor:
+    """Spreads each pixel's attention mask over the map: x [N, mh*mw, H, W] gives [N, H*W, H, W].
+
+    The mask's own pixel is the output's position in mode "collect", and its channel in mode "distribute".
+    """
+    if mode not in PSA_MODES:
+        raise InputError(f"PSAMask: mode must be 'collect' or 'distribute', but got {mode!r}")
+    return call("PSAMask", [x], psa_type=PSA_MODES.index(mode), mask_size=as_pair(mask_size))

@@ -1,0 +1,84 @@
+"""What each exporter turns our torch operators into: one node of our domain, whose body is attached later."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import onnxscript
+import torch
+from onnx.defs import OpSchema
+from torch.onnx import symbolic_helper
+
+from deformkit.kernel import Kernel
+from deformkit.onnx_graph import node_attributes
+from deformkit.operators import DOMAIN, DOMAIN_VERSION, OPERATORS, Operator
+from deformkit_torch.registration import NAMESPACE, TORCH_OPS, split_arguments
+
+
+def _node_parts(operator: Operator, arguments: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    inputs, attributes = split_arguments(operator, arguments)
+    present = [value for value in inputs if value is not None]
+    assert all(value is not None for value in inputs[: len(present)]), "only trailing inputs may be absent"
+    return present, node_attributes(Kernel(operator.name, attributes))
+
+
+def _dynamo_translation(operator: Operator) -> Callable[..., Any]:
+    def translate(*arguments: Any) -> Any:
+        inputs, attributes = _node_parts(operator, arguments)
+        # The exporter records only calls that have a schema. It takes the output's type and shape from torch.
+        names = [item.name for item in operator.inputs[: len(inputs)]]
+        schema = OpSchema(
+            operator.name,
+            DOMAIN,
+            DOMAIN_VERSION,
+            inputs=[OpSchema.FormalParameter(name, f"T_{name}") for name in names],
+            outputs=[OpSchema.FormalParameter("output", f"T_{names[0]}")],
+            type_constraints=[
+                (f"T_{name}", [f"tensor({value.dtype.name.lower()})"], "")
+                for name, value in zip(names, inputs, strict=True)
+            ],
+            attributes=[OpSchema.Attribute(item.name, OpSchema.AttrType(item.type), "") for item in attributes],
+        )
+        op = onnxscript.values.Op(onnxscript.values.Opset(DOMAIN, DOMAIN_VERSION), operator.name, schema)
+        return op(*inputs, **{item.name: item.value for item in attributes})
+
+    return translate
+
+
+def dynamo_translations() -> dict[Any, Callable[..., Any]]:
+    """A `custom_translation_table` for the dynamo exporter."""
+    return {TORCH_OPS[name]: _dynamo_translation(operator) for name, operator in OPERATORS.items()}
+
+
+def _product(left: int | None, right: int | None) -> int | None:
+    return None if left is None or right is None else left * right
+
+
+def _torchscript_symbolic(operator: Operator) -> Callable[..., Any]:
+    kinds = ["v"] * len(operator.inputs)
+    kinds += [("f" if item.is_float else "i") + ("" if item.length == 1 else "s") for item in operator.attributes]
+
+    @symbolic_helper.parse_args(*kinds)
+    def symbolic(graph: Any, *arguments: Any) -> Any:
+        given = [None if isinstance(item, torch.Value) and item.node().mustBeNone() else item for item in arguments]
+        inputs, attributes = _node_parts(operator, given)
+        # The exporter reads an attribute's type from a suffix: i, f or s.
+        typed = {f"{item.name}_{item.type.name[0].lower()}": item.value for item in attributes}
+        output = graph.op(f"{DOMAIN}::{operator.name}", *inputs, **typed)
+        shapes = [
+            value.type().varyingSizes() or [None] * len(item.axes)
+            for item, value in zip(operator.inputs, inputs, strict=False)
+        ]
+        return output.setType(inputs[0].type().with_sizes(operator.output_shape(shapes, _product)))
+
+    return symbolic
+
+
+@contextmanager
+def torchscript_symbolics() -> Iterator[None]:
+    """Teaches the TorchScript exporter our operators, for the time of one export."""
+    with ExitStack() as stack:
+        for name, operator in OPERATORS.items():
+            torch.onnx.register_custom_op_symbolic(f"{NAMESPACE}::{name}", _torchscript_symbolic(operator), 1)
+            stack.callback(torch.onnx.unregister_custom_op_symbolic, f"{NAMESPACE}::{name}", 1)
+        yield
