@@ -1,0 +1,374 @@
+"""One table of small cases for every adapter's tests, and the measure of error that they share.
+
+`case.inputs(dtype)` gives the node's seeded inputs in the operator table's order, with absent ones left off the end.
+`case.expected(inputs)` is the fp64 reference on those same rounded inputs, and `case.check(output, inputs)` holds an
+output to the project's error bounds.
+"""
+
+import math
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from deformkit.operators import OPERATORS, Role
+from deformkit_torch import reference
+
+FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+RELATIVE_L2_BOUND = {torch.float32: 1e-4, torch.float16: 1e-3, torch.bfloat16: 8e-3}
+# As a share of the largest expected magnitude. It catches the few wrong elements that a norm would average away.
+WORST_ELEMENT_BOUND = {dtype: 2 * bound for dtype, bound in RELATIVE_L2_BOUND.items()}
+EXACT_OPERATORS = ("TINShift", "PSAMask")
+WILD_NUMBERS = (math.nan, math.inf, -math.inf, 1e30, -1e30, 3e9, -3e9, 2.0**32, 60000.0, -60000.0)
+
+
+class Errors(NamedTuple):
+    relative_l2: float
+    worst_element: float
+
+
+def measure_errors(actual, expected):
+    """The errors of a tensor or numpy array. They are NaN if it holds a NaN, so that no bound is met."""
+    expected = torch.as_tensor(expected).double()
+    difference = torch.as_tensor(actual).to(expected.device).double() - expected
+    if not difference.any():
+        return Errors(0.0, 0.0)
+    return Errors((difference.norm() / expected.norm()).item(), (difference.abs().max() / expected.abs().max()).item())
+
+
+def assert_accurate(actual, expected, dtype=torch.float32, exact=False, label="output"):
+    assert tuple(actual.shape) == tuple(expected.shape), f"{label}: shape {actual.shape}, expected {expected.shape}"
+    bounds = Errors(0.0, 0.0) if exact else Errors(RELATIVE_L2_BOUND[dtype], WORST_ELEMENT_BOUND[dtype])
+    errors = measure_errors(actual, expected)
+    within = errors.relative_l2 <= bounds.relative_l2 and errors.worst_element <= bounds.worst_element
+    assert within, f"{label}: {errors}, allowed {bounds}"
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    id: str
+    op_type: str
+    attributes: dict[str, Any]
+    draw: Callable[[], list[torch.Tensor]]
+
+    def inputs(self, dtype=torch.float32, coordinate_dtype=None, device="cpu"):
+        """Row-major tensors. Values have `dtype`, and coordinates too unless `coordinate_dtype` is given."""
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(zlib.crc32(self.id.encode()))
+            tensors = self.draw()
+        dtypes = {Role.VALUE: dtype, Role.COORDINATE: coordinate_dtype or dtype}
+        return [
+            tensor.to(device, dtypes.get(item.role, tensor.dtype)).contiguous()
+            for item, tensor in zip(OPERATORS[self.op_type].inputs, tensors, strict=False)
+        ]
+
+    def expected(self, inputs):
+        return reference.evaluate(self.op_type, self.attributes, inputs, dtype=torch.float64)
+
+    def check(self, output, inputs, expected=None, label=None):
+        expected = self.expected(inputs) if expected is None else expected
+        assert_accurate(output, expected, inputs[0].dtype, self.op_type in EXACT_OPERATORS, label or self.id)
+
+
+def pair(value):
+    return (value, value) if isinstance(value, int) else value
+
+
+def output_size(size, kernel, stride, padding, dilation):
+    axes = zip(size, kernel, stride, padding, dilation, strict=True)
+    return [(extent + 2 * pad - gap * (taps - 1) - 1) // step + 1 for extent, taps, step, pad, gap in axes]
+
+
+def with_wild_numbers(coordinates):
+    wild = torch.tensor(WILD_NUMBERS)[torch.randint(len(WILD_NUMBERS), coordinates.shape)]
+    return torch.where(torch.rand(coordinates.shape) < 0.15, wild, coordinates)
+
+
+def draw_offsets(shape, kind):
+    """Offsets in pixels. Those of kind "whole" land exactly on pixel centres, and on the borders -1 and H."""
+    offsets = torch.randn(shape) * {"small": 0.1, "far": 12.0}.get(kind, 1.5)
+    return with_wild_numbers(offsets) if kind == "wild" else offsets.round() if kind == "whole" else offsets
+
+
+def draw_values(shape, large):
+    """Large values lie near the top of fp16's range, so that a sum of two overflows it."""
+    return 50000 + 10000 * torch.rand(shape) if large else torch.randn(shape)
+
+
+def cancelling_weights(shape):
+    """Along the last axis the partial sums reach 2 and more, while the total is one half."""
+    half = shape[-1] // 2
+    signs = torch.tensor([1.0] * half + [-1.0] * half + [0.0] * (shape[-1] % 2))
+    return (0.5 * signs + 0.5 / shape[-1]).expand(shape)
+
+
+def dcnv4(name, shape, groups, kernel=3, stride=1, padding=1, dilation=1, *, offsets="", spare=None, **flags):
+    """`spare` counts the padding values after the last group, which by default make the width a multiple of 8."""
+    large = flags.pop("large", False)
+    window = [pair(value) for value in (kernel, stride, padding, dilation)]
+    attributes = dict(zip(("kernel_size", "stride", "padding", "dilation"), window, strict=True))
+    attributes |= {"groups": groups, "offset_scale": 1.0, "remove_center": 0, "softmax": 0} | flags
+    points = math.prod(window[0]) - attributes["remove_center"]
+    pixels = (shape[0], *output_size(shape[1:3], *window))
+
+    def draw():
+        weights = (cancelling_weights if large else torch.randn)((*pixels, groups, points))
+        packed = torch.cat([draw_offsets((*pixels, groups, 2 * points), offsets), weights], -1).flatten(3)
+        unread = torch.full((*pixels, -packed.shape[3] % 8 if spare is None else spare), math.nan)
+        return [draw_values(shape, large), torch.cat([packed, unread], -1)]
+
+    return Case(f"dcnv4-{name}", "DCNv4", attributes, draw)
+
+
+def attention(
+    name, batch, queries, heads, channels, levels, points, *, index=torch.int64, wild=False, large=False, reverse=False
+):
+    """The classic case and, if the levels share one count of points, its packed twin."""
+    counts = [points] * len(levels) if isinstance(points, int) else points
+    areas = [height * width for height, width in levels]
+    starts = [sum(areas[level + 1 :] if reverse else areas[:level]) for level in range(len(levels))]
+    length = sum(areas)
+    leading = (batch, length if queries is None else queries, heads, sum(counts))
+
+    def draw():
+        locations = torch.rand(*leading, 2) * 0.4 + 0.3 if large else torch.rand(*leading, 2) * 1.4 - 0.2
+        return [
+            draw_values((batch, length, heads, channels), large),
+            torch.tensor(levels, dtype=index),
+            torch.tensor(starts, dtype=index),
+            with_wild_numbers(locations) if wild else locations,
+            cancelling_weights(leading) if large else torch.randn(leading),
+        ]
+
+    def draw_packed():
+        *tables, locations, weights = draw()
+        # The exponentials of the large logits overflow fp32 unless their maximum is subtracted first.
+        return [*tables, torch.cat([locations.flatten(3), 2 * weights + (200 if large else 0)], -1)]
+
+    shared_count = isinstance(points, int)
+    yield Case(f"msda-{name}", "MSDeformAttn", {"points_per_level": (points,) if shared_count else points}, draw)
+    if shared_count:
+        yield Case(f"flash-{name}", "FlashDeformAttn", {}, draw_packed)
+
+
+def draw_filters(out_channels, group_channels, kernel, large):
+    shape = (out_channels, group_channels, *kernel)
+    if large:
+        return cancelling_weights((out_channels, math.prod(shape[1:]))).reshape(shape) / 2
+    return torch.randn(shape) / math.sqrt(math.prod(shape[1:]))
+
+
+def deform_conv(
+    name,
+    shape,
+    out_channels,
+    kernel=3,
+    stride=1,
+    padding=1,
+    dilation=1,
+    *,
+    groups=1,
+    offset_groups=1,
+    inputs=5,
+    offsets="",
+    large=False,
+):
+    """With 3 inputs there is neither bias nor mask, and with 4 a bias only."""
+    kernel, *window = (pair(value) for value in (kernel, stride, padding, dilation))
+    size = output_size(shape[2:], kernel, *window)
+    points = offset_groups * math.prod(kernel)
+
+    def draw():
+        return [
+            draw_values(shape, large),
+            draw_offsets((shape[0], 2 * points, *size), offsets),
+            draw_filters(out_channels, shape[1] // groups, kernel, large),
+            torch.randn(out_channels),
+            torch.rand(shape[0], points, *size) * 1.5 - 0.25,
+        ][:inputs]
+
+    attributes = dict(zip(("stride", "padding", "dilation"), window, strict=True))
+    return Case(f"deform_conv-{name}", "DeformConv2d", attributes, draw)
+
+
+def masked_conv(
+    name,
+    shape,
+    out_channels,
+    kernel=3,
+    stride=1,
+    padding=1,
+    dilation=1,
+    *,
+    groups=1,
+    bias=True,
+    density=0.4,
+    mask_dtype=torch.bool,
+    shared_mask=False,
+    large=False,
+):
+    kernel, *window = (pair(value) for value in (kernel, stride, padding, dilation))
+    mask_shape = (1 if shared_mask else shape[0], *output_size(shape[2:], kernel, *window))
+
+    def draw():
+        # Whatever is above zero selects. Zero, a negative number and NaN do not.
+        if mask_dtype.is_floating_point:
+            selecting, rejecting = [0.25, 3.0, math.inf], [0.0, -2.0, math.nan]
+        elif mask_dtype.is_signed:
+            selecting, rejecting = [1, 256, 2 ** (mask_dtype.itemsize * 8 - 2)], [0, -1, -256]
+        else:
+            selecting, rejecting = [1, 2, 255], [0, 0, 0]
+        choice = torch.randint(3, mask_shape) + 3 * (torch.rand(mask_shape) < density)
+        mask = torch.tensor(rejecting + selecting)[choice].to(mask_dtype)
+        weight = draw_filters(out_channels, shape[1] // groups, kernel, large)
+        return [draw_values(shape, large), mask, weight, torch.randn(out_channels)][: 4 if bias else 3]
+
+    attributes = dict(zip(("stride", "padding", "dilation"), window, strict=True))
+    return Case(f"masked_conv-{name}", "MaskedConv2d", attributes, draw)
+
+
+def tin_shift(name, shape, groups, index=torch.int32, extreme=False):
+    def draw():
+        shifts = torch.randint(-2, 3, (shape[0], groups), dtype=index)
+        if extreme:
+            limits, frames = torch.iinfo(index), shape[1]
+            # As an int32, limits.max // 2 + 2 of int64 would be 1.
+            ends = [limits.min, limits.max, limits.max // 2 + 2, frames, -frames, frames - 1, 1 - frames]
+            shifts.view(-1)[: len(ends)] = torch.tensor(ends)
+        return [torch.randn(shape), shifts]
+
+    return Case(f"tin_shift-{name}", "TINShift", {}, draw)
+
+
+def psa_mask(name, batch, size, mask_size):
+    for psa_type, mode in enumerate(("collect", "distribute")):
+        attributes = {"psa_type": psa_type, "mask_size": mask_size}
+        yield Case(
+            f"psa_mask-{mode}-{name}", "PSAMask", attributes, lambda: [torch.randn(batch, math.prod(mask_size), *size)]
+        )
+
+
+PYRAMID = [(9, 14), (5, 7), (3, 4), (2, 2)]
+
+# Each operator's first case is an ordinary one. A case whose tensors hold no element has "empty" in its id.
+CASES = [
+    dcnv4("basic", (2, 9, 11, 64), 4),
+    dcnv4("tiles", (3, 17, 23, 128), 4, offset_scale=2.0),
+    dcnv4("odd_groups", (3, 7, 7, 112), 7, offset_scale=0.5),
+    dcnv4("wide", (2, 6, 5, 320), 10, softmax=1),
+    dcnv4("far_offsets", (2, 35, 37, 32), 2, offsets="far"),
+    dcnv4("small_offsets", (1, 3, 300, 32), 2, offsets="small"),
+    dcnv4("whole_offsets", (2, 5, 6, 32), 2, offsets="whole"),
+    dcnv4("wild_offsets", (2, 9, 11, 64), 4, offsets="wild"),
+    dcnv4("wild_offsets_general", (2, 5, 6, 6), 2, (2, 3), offsets="wild", softmax=1),
+    dcnv4("unequal_pairs", (2, 11, 14, 24), 3, (3, 5), (2, 1), (1, 3), (1, 2), offset_scale=1.5),
+    dcnv4("unequal_pairs_3x3", (2, 13, 14, 64), 4, 3, (1, 2), (2, 0), (2, 1)),
+    dcnv4("no_centre", (2, 8, 7, 64), 4, remove_center=1),
+    dcnv4("no_centre_even", (2, 8, 7, 20), 5, (4, 2), 1, (2, 1), (1, 3), remove_center=1, softmax=1, offset_scale=0.5),
+    dcnv4("kernel_7", (1, 9, 8, 72), 1, 7, padding=3, softmax=1),
+    dcnv4("kernel_1", (2, 6, 7, 136), 1, 1, padding=0, spare=0),
+    dcnv4("unpadded_width", (2, 6, 7, 48), 3, spare=0),
+    dcnv4("odd_spare", (2, 6, 7, 32), 2, spare=13),
+    dcnv4("one_channel", (2, 7, 9, 1), 1),
+    dcnv4("three_channels", (2, 7, 9, 3), 3),
+    dcnv4("many_groups", (1, 3, 4, 1200), 150),
+    dcnv4("one_pixel", (3, 1, 1, 64), 4, offsets="small"),
+    dcnv4("large_values", (1, 7, 8, 32), 2, padding=0, offsets="small", large=True),
+    dcnv4("empty", (0, 5, 6, 32), 2),
+    *attention("basic", 2, 19, 8, 32, PYRAMID, 4),
+    *attention("encoder", 3, None, 8, 32, PYRAMID, 4, index=torch.int32),
+    *attention("encoder_wide", 1, None, 4, 16, [(21, 37), (11, 19), (6, 10)], 4),
+    *attention("eight_points", 3, 50, 4, 64, PYRAMID[:3], 8),
+    *attention("per_level", 2, 37, 8, 16, PYRAMID[:3], (3, 6, 3)),
+    *attention("per_level_uneven", 2, 11, 3, 20, PYRAMID, (1, 5, 2, 9), index=torch.int32),
+    *attention("many_levels", 2, 7, 2, 8, [(1 + level % 5, 1 + level % 3) for level in range(40)], 2),
+    *attention("many_counts", 1, 7, 2, 24, [(2, 1 + level % 4) for level in range(40)], (1, 2, 3, 1) * 10),
+    *attention("many_points", 1, 9, 2, 72, PYRAMID[:2], 37),
+    *attention("one_point", 3, 33, 1, 136, PYRAMID[:1], 1),
+    *attention("wide_heads", 1, 5, 2, 320, PYRAMID[:2], 3),
+    *attention("one_channel", 2, 21, 5, 1, PYRAMID[:2], 3),
+    *attention("three_channels", 2, 21, 3, 3, PYRAMID[:3], 5),
+    *attention("one_pixel", 2, 13, 2, 32, [(1, 1), (1, 5), (4, 1)], 4),
+    *attention("last_level_first", 2, 13, 4, 32, PYRAMID, 4, reverse=True),
+    *attention("wild_locations", 2, 19, 8, 32, PYRAMID, 4, wild=True),
+    *attention("wild_locations_general", 2, 19, 2, 3, PYRAMID[:2], 3, wild=True),
+    *attention("large_values", 1, 9, 2, 32, PYRAMID[:2], 4, large=True),
+    *attention("empty", 0, 5, 2, 8, PYRAMID, 4),
+    *attention("empty_queries", 2, 0, 2, 8, PYRAMID, 4),
+    deform_conv("basic", (2, 64, 9, 11), 64),
+    deform_conv("v1", (2, 64, 9, 11), 128, inputs=3),
+    deform_conv("v1_bias", (1, 24, 8, 7), 20, inputs=4),
+    deform_conv("tiles", (3, 128, 13, 15), 136),
+    deform_conv("wide", (1, 320, 6, 7), 300),
+    deform_conv("stride_2", (2, 128, 15, 18), 256, stride=2),
+    deform_conv("unequal_pairs", (2, 24, 11, 14), 40, (3, 2), (2, 1), (1, 3), (1, 2)),
+    deform_conv("unequal_pairs_3x3", (2, 64, 12, 14), 32, 3, (1, 2), (2, 0), (2, 1)),
+    deform_conv("kernel_1", (2, 136, 7, 9), 72, 1, padding=0),
+    deform_conv("kernel_4", (1, 20, 9, 8), 7, 4, padding=2),
+    deform_conv("kernel_7", (2, 3, 15, 13), 64, 7, 2, 3),
+    deform_conv("groups", (2, 128, 7, 9), 96, groups=2),
+    deform_conv("offset_groups", (2, 256, 7, 9), 64, offset_groups=4, inputs=3),
+    deform_conv("narrow_offset_groups", (2, 64, 7, 9), 24, offset_groups=8),
+    deform_conv("crossed_groups", (2, 72, 7, 6), 10, groups=2, offset_groups=3),
+    deform_conv("crossed_groups_aligned", (2, 96, 7, 6), 48, groups=3, offset_groups=2),
+    deform_conv("offset_group_per_channel", (1, 6, 7, 6), 5, offset_groups=6),
+    deform_conv("depthwise", (2, 20, 8, 9), 20, groups=20, offset_groups=2),
+    deform_conv("one_channel", (2, 1, 9, 10), 1),
+    deform_conv("one_output", (2, 72, 9, 10), 1),
+    deform_conv("one_pixel", (3, 64, 1, 1), 33, offsets="small"),
+    deform_conv("far_offsets", (1, 32, 30, 33), 16, offsets="far"),
+    deform_conv("small_offsets", (1, 16, 2, 300), 16, offsets="small"),
+    deform_conv("whole_offsets", (2, 32, 5, 6), 16, offsets="whole"),
+    deform_conv("wild_offsets", (2, 64, 9, 11), 64, offsets="wild"),
+    deform_conv("wild_offsets_general", (2, 3, 9, 11), 5, offsets="wild", inputs=3),
+    deform_conv("large_values", (1, 64, 7, 8), 16, 1, padding=0, inputs=3, offsets="whole", large=True),
+    deform_conv("empty", (0, 8, 5, 6), 4),
+    masked_conv("basic", (2, 64, 9, 11), 80),
+    masked_conv("tiles", (3, 128, 19, 21), 136, density=0.6),
+    masked_conv("sparse", (3, 64, 47, 53), 4, density=0.02),
+    masked_conv("wide", (1, 320, 6, 7), 300, mask_dtype=torch.float32),
+    masked_conv("shared_mask", (3, 24, 13, 15), 20, shared_mask=True, mask_dtype=torch.uint8),
+    masked_conv("unequal_pairs", (2, 24, 11, 14), 40, (3, 2), (2, 1), (1, 3), (1, 2), mask_dtype=torch.int32),
+    masked_conv("kernel_1", (2, 136, 12, 13), 1, 1, padding=0, mask_dtype=torch.int64),
+    masked_conv("kernel_4", (1, 20, 9, 8), 7, 4, padding=2, bias=False, mask_dtype=torch.float16),
+    masked_conv("kernel_7", (2, 3, 15, 13), 64, 7, 2, 3, mask_dtype=torch.bfloat16),
+    masked_conv("groups", (2, 72, 7, 9), 30, groups=3),
+    masked_conv("depthwise", (2, 20, 8, 9), 40, groups=20),
+    masked_conv("one_channel", (2, 1, 9, 10), 1),
+    masked_conv("one_pixel", (3, 64, 1, 1), 33, density=1.0),
+    masked_conv("none_selected", (2, 64, 9, 11), 16, density=0.0, mask_dtype=torch.float32),
+    masked_conv("all_selected", (3, 64, 12, 13), 16, density=1.0),
+    masked_conv("large_values", (1, 64, 7, 8), 16, 1, padding=0, large=True),
+    masked_conv("empty", (0, 8, 5, 6), 4),
+    tin_shift("basic", (2, 8, 16, 24), 4),
+    tin_shift("odd_hw", (3, 8, 20, 49), 4, torch.int64),
+    tin_shift("odd_rows", (2, 5, 3, 7), 3),
+    tin_shift("long_rows", (2, 4, 24, 3137), 2),
+    tin_shift("one_group", (3, 6, 72, 10), 1),
+    tin_shift("one_element_rows", (4, 7, 5, 1), 5),
+    tin_shift("one_frame", (4, 1, 8, 6), 8),
+    tin_shift("extreme_int32", (3, 4, 8, 9), 4, extreme=True),
+    tin_shift("extreme_int64", (3, 4, 8, 16), 4, torch.int64, extreme=True),
+    tin_shift("empty", (0, 4, 8, 6), 2),
+    tin_shift("empty_frames", (2, 0, 8, 6), 2),
+    *psa_mask("basic", 2, (5, 6), (9, 11)),
+    *psa_mask("even", 2, (8, 8), (4, 4)),
+    *psa_mask("non_square", 3, (7, 5), (4, 7)),
+    *psa_mask("oversized", 2, (3, 4), (12, 17)),
+    *psa_mask("tiles", 2, (13, 11), (25, 14)),
+    *psa_mask("wide", 1, (2, 70), (3, 97)),
+    *psa_mask("tall", 1, (67, 2), (66, 2)),
+    *psa_mask("one_cell", 2, (4, 5), (1, 1)),
+    *psa_mask("one_pixel", 3, (1, 1), (3, 2)),
+    *psa_mask("empty", 0, (3, 4), (3, 3)),
+]
+
+CASES_BY_ID = {case.id: case for case in CASES}
+BASIC_CASES = [case for case in CASES if case.id.endswith("-basic")]
+
+
+def case_id(case):
+    """For `pytest.mark.parametrize("case", CASES, ids=case_id)`."""
+    return case.id

@@ -1,0 +1,28 @@
+from pathlib import Path
+
+import pytest
+import torch
+
+
+def pytest_collection_modifyitems(items):
+    if torch.cuda.is_available():
+        return
+    for item in items:
+        if item.get_closest_marker("gpu"):
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU, and torch finds none"))
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    """Runs a test on the CPU, and again on the GPU."""
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of other projects' test data and kernels, which lies beside the checkout or inside it."""
+    checkout = Path(__file__).resolve().parents[1]
+    for folder in (checkout.parent / "shared", checkout / "shared"):
+        if folder.is_dir():
+            return folder
+    pytest.skip("needs the folder ../shared, with other projects' test data")
