@@ -1,0 +1,47 @@
+"""Deformable operators in ONNX, onnxruntime and TensorRT, with checked results."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from deformkit.errors import DeformkitError, InputError, MachineError
+
+if TYPE_CHECKING:
+    from deformkit.commands.build import build
+    from deformkit.commands.check import check
+    from deformkit.commands.demo import demo
+    from deformkit.commands.doctor import doctor
+    from deformkit.commands.export import export
+    from deformkit.ort_adapter import ort_session
+    from deformkit.trt.engine import Engine
+    from deformkit.trt.plugin import register_plugins
+    from deformkit.trt.runner import Runner
+
+__all__ = [
+    "DeformkitError",
+    "Engine",
+    "InputError",
+    "MachineError",
+    "Runner",
+    "build",
+    "check",
+    "demo",
+    "doctor",
+    "export",
+    "ort_session",
+    "register_plugins",
+]
+
+# Imported on first use: each needs a heavy or optional library that the others do without.
+_MODULES = {
+    **{command: f"commands.{command}" for command in ("build", "check", "demo", "doctor", "export")},
+    "ort_session": "ort_adapter",
+    "Engine": "trt.engine",
+    "register_plugins": "trt.plugin",
+    "Runner": "trt.runner",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -1,0 +1,3 @@
+from deformkit.cli import main
+
+main()

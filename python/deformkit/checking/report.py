@@ -1,0 +1,98 @@
+"""What a check compared, what it could not, and the verdict."""
+
+from dataclasses import asdict, dataclass, field
+from enum import StrEnum
+from typing import Any
+
+
+class Status(StrEnum):
+    PASSED = "passed"
+    FAILED = "failed"
+    NOT_RUN = "not run"
+
+
+class Stage(StrEnum):
+    BODIES = "bodies"
+    PLUGINS = "plugins"
+    ENGINE = "engine"
+
+
+_HEADINGS = {
+    Stage.BODIES: "CPU kernels against the function bodies in stock onnxruntime",
+    Stage.PLUGINS: "Each plugin alone on the GPU against its CPU kernel",
+    Stage.ENGINE: "The engine against onnxruntime",
+}
+
+
+@dataclass(frozen=True)
+class Comparison:
+    stage: Stage
+    subject: str  # a node or an output, or empty for the whole stage
+    inputs: str  # the shapes of the model's inputs
+    status: Status
+    detail: str
+    relative_error: float | None = None
+    worst_error: float | None = None
+
+
+@dataclass
+class CheckReport:
+    model: str
+    engine: str | None
+    comparisons: list[Comparison] = field(default_factory=list)
+
+    def of(self, stage: Stage) -> list[Comparison]:
+        return [comparison for comparison in self.comparisons if comparison.stage == stage]
+
+    def skip(self, stage: Stage, reason: object, subject: str = "") -> None:
+        self.comparisons.append(Comparison(stage, subject, "", Status.NOT_RUN, str(reason)))
+
+    def stage_status(self, stage: Stage) -> Status:
+        statuses = {comparison.status for comparison in self.of(stage)}
+        return next((status for status in (Status.FAILED, Status.PASSED) if status in statuses), Status.NOT_RUN)
+
+    @property
+    def exit_status(self) -> int:
+        """0 if all that ran agreed, 1 if something did not, 3 if nothing ran or a named engine did not."""
+        statuses = {stage: self.stage_status(stage) for stage in Stage}
+        if Status.FAILED in statuses.values():
+            return 1
+        if self.engine is not None:
+            return 0 if statuses[Stage.ENGINE] == Status.PASSED else 3
+        return 0 if Status.PASSED in statuses.values() else 3
+
+    @property
+    def passed(self) -> bool:
+        return self.exit_status == 0
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def as_json(self) -> dict[str, Any]:
+        stages = {stage: self.stage_status(stage) for stage in Stage}
+        return {"passed": self.passed, "exit_status": self.exit_status, "stages": stages, **asdict(self)}
+
+    def details(self) -> str:
+        lines = []
+        for stage, heading in _HEADINGS.items():
+            lines.append(f"{heading}: {self.stage_status(stage)}")
+            width = max((len(comparison.subject) for comparison in self.of(stage)), default=0)
+            inputs = ""
+            for comparison in self.of(stage):
+                if comparison.inputs not in (inputs, ""):
+                    inputs = comparison.inputs
+                    lines.append(f"  at {inputs}")
+                row = f"  {comparison.status:7}  {comparison.subject:{width}}  " if comparison.subject else ""
+                lines.append(f"  {row}{comparison.detail}")
+        return "\n".join(lines)
+
+    def __str__(self) -> str:
+        count = sum(comparison.status == Status.PASSED for comparison in self.comparisons)
+        failures = sum(comparison.status == Status.FAILED for comparison in self.comparisons)
+        unrun = "" if self.stage_status(Stage.ENGINE) == Status.PASSED else " No engine was run."
+        verdicts = {
+            0: f"PASSED: all {count} comparisons agreed.{unrun}",
+            1: f"FAILED: {failures} of {count + failures} comparisons.",
+            3: "NOT PASSED: the engine was not run." if self.engine else "NOT PASSED: nothing could be compared.",
+        }
+        return f"{self.details()}\n{verdicts[self.exit_status]}"

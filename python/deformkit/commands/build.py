@@ -1,0 +1,81 @@
+"""`deformkit build`: an ONNX file to a TensorRT engine."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from deformkit import files
+from deformkit.errors import InputError, MachineError
+from deformkit.model_file import load_model
+from deformkit.shapes import Profile, Shapes, as_profiles, complete, format_profile, noted_profiles
+
+
+@dataclass(frozen=True)
+class BuildReport:
+    engine: str
+    tensorrt: str
+    size: int  # in bytes
+    plugin_layers: int
+    profiles: list[Profile]
+    warnings: list[str]
+
+    def as_json(self) -> dict[str, Any]:
+        profiles = [{name: shapes._asdict() for name, shapes in profile.items()} for profile in self.profiles]
+        return asdict(self) | {"profiles": profiles}
+
+    def __str__(self) -> str:
+        lines = [
+            f"Built {self.engine} with {self.tensorrt}: {self.size / 1e6:.1f} MB, {self.plugin_layers} plugin layers"
+        ]
+        lines += [f"  for {format_profile(profile)}" for profile in self.profiles]
+        return "\n".join([*lines, *(f"Warning: {warning}" for warning in self.warnings)])
+
+
+def build(
+    model: files.PathLike,
+    output: files.PathLike,
+    shapes: Shapes | None = None,
+    timing_cache: files.PathLike | None = None,
+    tf32: bool = False,
+    progress: bool = False,
+) -> BuildReport:
+    """Build a strongly typed engine, in which each of deformkit's nodes is a plugin layer.
+
+    `shapes` maps input names to a shape, or to a minimum, best and maximum; a list of such dicts gives several
+    profiles. It defaults to the shapes noted at export. `timing_cache` is read if it exists, and then written.
+    """
+    source = load_model(model)
+    profiles = [complete(profile, source.inputs) for profile in as_profiles(shapes) or noted_profiles(source) or [{}]]
+    cache = None if timing_cache is None else Path(timing_cache)
+    written = [Path(path).resolve() for path in (output, timing_cache) if path is not None]
+    if len(set(written) - source.files) != len(written):
+        raise InputError("The model's files, the engine and the timing cache must all have different paths")
+
+    warnings = []
+    with files.replacing(output) as draft:  # finds a bad path before the long build
+        from deformkit.trt import sdk
+        from deformkit.trt.builder import build_engine
+
+        if cache and sdk.IS_RTX:
+            warnings.append(f"{sdk.NAME} keeps no timing cache, so {cache} was neither read nor written")
+            cache = None
+        size = draft.write_bytes(build_engine(source, profiles, cache, tf32, progress))
+    # Full TensorRT has just built on the GPU. TensorRT-RTX builds without it, for the GPUs that it serves.
+    if sdk.IS_RTX and (obstacle := _unserved_gpu()):
+        warnings.append(obstacle)
+    return BuildReport(str(output), sdk.NAME, size, len(source.custom_nodes), profiles, warnings)
+
+
+def _unserved_gpu() -> str | None:
+    try:
+        from deformkit.gpu.driver import Gpu
+        from deformkit.trt.engine import require_support
+
+        gpu = Gpu()
+    except MachineError:
+        return None
+    try:
+        require_support(gpu)
+    except MachineError as error:
+        return str(error)
+    return None

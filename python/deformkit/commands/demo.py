@@ -1,0 +1,75 @@
+"""`deformkit demo`: a small model with all seven operators, through export, build and check."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from deformkit import files
+from deformkit.checking.report import CheckReport, Stage, Status
+from deformkit.commands.build import BuildReport, build
+from deformkit.commands.check import check
+from deformkit.commands.export import ExportReport, note_shapes, require_torch
+from deformkit.errors import MachineError
+from deformkit.shapes import as_profiles
+
+_STAGE_NAMES = {Stage.BODIES: "the function bodies", Stage.PLUGINS: "the plugins on a GPU", Stage.ENGINE: "the engine"}
+
+
+@dataclass(frozen=True)
+class DemoReport:
+    export: ExportReport
+    build: BuildReport | None
+    build_obstacle: str | None
+    check: CheckReport
+
+    @property
+    def exit_status(self) -> int:
+        """0 if all that this machine can do has passed."""
+        return 0 if Status.PASSED in self._statuses and Status.FAILED not in self._statuses else self.check.exit_status
+
+    @property
+    def _statuses(self) -> set[Status]:
+        return set(map(self.check.stage_status, Stage))
+
+    @property
+    def not_run(self) -> list[str]:
+        stages = [name for stage, name in _STAGE_NAMES.items() if self.check.stage_status(stage) == Status.NOT_RUN]
+        return stages if self.build else ["the build", *stages]
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "exit_status": self.exit_status,
+            "not_run": self.not_run,
+            "export": self.export.as_json(),
+            "build": self.build.as_json() if self.build else {"not_run": self.build_obstacle},
+            "check": self.check.as_json(),
+        }
+
+    def __str__(self) -> str:
+        verdict = "The demo FAILED." if self.exit_status else "All that this machine can do has passed."
+        not_run = f" Not run here: {', '.join(self.not_run)}." if self.not_run else ""
+        return f"{self.check.details()}\n{verdict}{not_run}"
+
+
+def demo(out: files.PathLike | None = None, say: Callable[[object], None] | None = None) -> DemoReport:
+    """Export, build and check the built-in model, keeping its files in `out` if given. `say` is told of each step."""
+    if out is None:
+        with TemporaryDirectory(prefix="deformkit-demo-") as folder:
+            return demo(folder, say)
+    tell = say or (lambda message: None)
+    model, engine = Path(out, "demo.onnx"), Path(out, "demo.engine")
+    require_torch()
+    tell("Exporting a small model that holds all seven operators")
+    from deformkit_torch.demo import export_demo
+
+    files.make_folder(out)
+    exported = note_shapes(model, *as_profiles(export_demo(model)))
+    tell(exported)
+    try:
+        built, obstacle = build(model, engine, progress=say is not None), None
+    except MachineError as error:
+        built, obstacle = None, str(error)
+    tell(built or f"No engine was built: {obstacle}")
+    return DemoReport(exported, built, obstacle, check(model, engine if built else None))

@@ -1,0 +1,64 @@
+"""`deformkit export`: a PyTorch model to an ONNX file."""
+
+import json
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from deformkit import files
+from deformkit.errors import MachineError
+from deformkit.model_file import load_model
+from deformkit.shapes import METADATA_KEY, Profile, as_profiles
+
+
+@dataclass(frozen=True)
+class ExportReport:
+    model: str
+    inputs: dict[str, str]  # each input's shape
+    nodes: dict[str, int]  # how many of each deformkit operator
+
+    def as_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def __str__(self) -> str:
+        inputs = ", ".join(f"{name} {shape}" for name, shape in self.inputs.items())
+        nodes = ", ".join(f"{count} {name}" for name, count in self.nodes.items())
+        return f"Exported {self.model}\n  inputs: {inputs}\n  deformkit nodes: {nodes or 'none'}"
+
+
+def require_torch() -> None:
+    if find_spec("torch") is None:
+        raise MachineError("Exporting needs PyTorch. Run: pip install 'deformkit[torch]'")
+
+
+def export(
+    source: str, output: files.PathLike, shapes: Mapping[str, Any], checkpoint: files.PathLike | None = None
+) -> ExportReport:
+    """Export the model that `source` names, as MODULE:FACTORY or hf:NAME_OR_DIR.
+
+    `shapes` maps each argument of its forward to a shape, or to a minimum, best and maximum. The axes on which those
+    differ are dynamic. The file notes the shapes, and `build` and `check` default to them.
+    """
+    profile = next(iter(as_profiles(shapes)), {})
+    require_torch()
+    from deformkit_torch import export_source
+
+    export_source(source, Path(output), profile, None if checkpoint is None else Path(checkpoint))
+    return note_shapes(output, profile)
+
+
+def note_shapes(path: files.PathLike, profile: Profile) -> ExportReport:
+    """Note in an exported file the shapes that it was exported for, and describe it."""
+    exported = load_model(path)
+    proto = onnx.ModelProto.FromString(files.read(path))
+    noted = {name: shapes for name, shapes in profile.items() if name in exported.inputs}
+    proto.metadata_props.add(key=METADATA_KEY, value=json.dumps(noted))
+    with files.replacing(path) as draft:
+        draft.write_bytes(proto.SerializeToString())
+    nodes = Counter(node.kernel.operator.name for node in exported.custom_nodes)
+    return ExportReport(str(path), {name: str(value.shape) for name, value in exported.inputs.items()}, dict(nodes))

@@ -1,0 +1,186 @@
+"""Run deformkit's CPU kernels inside onnxruntime, as Python custom ops of onnxruntime-extensions.
+
+Those ops have a fixed input count, take no 16-bit floats and no list attributes, and abort the process on an
+exception. So each node is replaced, in memory, by a call that has none of these needs.
+"""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import count
+from typing import Any
+from weakref import WeakValueDictionary
+
+import numpy as np
+import onnx_ir as ir
+import onnxruntime as ort
+from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
+
+from deformkit import callback_errors
+from deformkit.errors import InputError, MachineError
+from deformkit.files import PathLike
+from deformkit.kernel import Kernel, TensorSpec
+from deformkit.model_file import CustomNode, ModelFile, load_model
+from deformkit.operators import OPERATORS
+from deformkit.ort_extensions import LIBRARY_PATH, PyCustomOpDef, onnx_op
+
+Observer = Callable[[CustomNode, list[np.ndarray], np.ndarray], None]
+HALF_TYPES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+_CALL_DOMAIN = "ai.deformkit.python"
+_FATAL_ONLY = 4
+
+
+def specs_of(arrays: Sequence[np.ndarray]) -> list[TensorSpec]:
+    return [TensorSpec(ir.DataType.from_numpy(array.dtype), array.shape) for array in arrays]
+
+
+def run_kernel(kernel: Kernel, inputs: Sequence[np.ndarray], threads: int) -> np.ndarray:
+    """Run a CPU kernel on row-major arrays."""
+    bound = kernel.bind(specs_of(inputs))
+    output = np.empty(bound.output.shape, inputs[0].dtype)
+    bound.run_cpu([array.ctypes.data for array in inputs], output.ctypes.data, threads)
+    return output
+
+
+@dataclass
+class _Call:
+    node: CustomNode
+    threads: int
+    observer: Observer | None
+
+    def run(self, arrays: Sequence[np.ndarray]) -> np.ndarray:
+        inputs = [a.astype(dtype.numpy(), copy=False) for a, dtype in zip(arrays, self.node.dtypes, strict=True)]
+        try:
+            output = run_kernel(self.node.kernel, inputs, self.threads)
+        except InputError as error:
+            raise InputError(f"Node {self.node.label}: {error}") from None
+        if self.observer:
+            self.observer(self.node, inputs, output)
+        return output.astype(np.float32, copy=False)
+
+
+class _Unlisted:
+    """Spares an output the `.flatten().tolist()` of onnxruntime-extensions, whose C++ side takes an array as well."""
+
+    def __init__(self, array: np.ndarray) -> None:
+        self.array, self.shape = array, array.shape
+
+    def flatten(self) -> "_Unlisted":
+        return self
+
+    def tolist(self) -> np.ndarray:
+        return self.array
+
+
+_calls: WeakValueDictionary[int, _Call] = WeakValueDictionary()  # each lives as long as its session
+_call_ids = count()
+
+
+def _dispatch(*arrays: np.ndarray, call: int) -> tuple[_Unlisted, np.ndarray]:
+    """Return the output and its shape, for a Reshape. On failure they disagree, so that onnxruntime stops the run."""
+    try:
+        output = _calls[call].run(arrays)
+    except BaseException as error:
+        callback_errors.report(error)
+        return _Unlisted(np.empty(0, np.float32)), np.ones(1, np.int64)
+    return _Unlisted(output), np.array(output.shape, np.int64)
+
+
+for _count in range(1, max(len(operator.inputs) for operator in OPERATORS.values()) + 1):
+    onnx_op(
+        op_type=f"{_CALL_DOMAIN}::Call{_count}",
+        inputs=[PyCustomOpDef.undefined] * _count,
+        outputs=[PyCustomOpDef.dt_float, PyCustomOpDef.dt_int64],
+        attrs={"call": PyCustomOpDef.dt_int64},
+    )(_dispatch)
+
+
+def _replace_with_call(call: _Call) -> None:
+    call_id = next(_call_ids)
+    _calls[call_id] = call
+    node, tape = call.node.node, ir.tape.Tape()
+    inputs = [
+        tape.op("Cast", [value], {"to": ir.DataType.FLOAT}) if dtype in HALF_TYPES else value
+        for value, dtype in zip(node.inputs, call.node.dtypes, strict=True)
+    ]
+    results = tape.op_multi_out(f"Call{len(inputs)}", inputs, {"call": call_id}, num_outputs=2, domain=_CALL_DOMAIN)
+    output = tape.op("Reshape", results)
+    if node.outputs[0].dtype in HALF_TYPES:
+        output = tape.op("Cast", [output], {"to": node.outputs[0].dtype})
+    for step, new_node in enumerate(tape.nodes):
+        new_node.name = f"deformkit {call.node.label} {call_id}.{step}"
+        for value in new_node.outputs:
+            value.name = f"{new_node.name}.{value.index()}"
+    assert node.graph is not None
+    ir.convenience.replace_nodes_and_values(node.graph, node, [node], tape.nodes, node.outputs, [output])
+
+
+@contextmanager
+def translated_errors(model: object) -> Iterator[None]:
+    """Turn onnxruntime's exceptions, which share no base class, into deformkit's."""
+    try:
+        yield
+    except ort_errors.NotImplemented as error:
+        raise MachineError(f"onnxruntime can't run {model} on this machine: {error}") from None
+    except Exception as error:
+        if type(error).__module__ != ort_errors.__name__:
+            raise
+        raise InputError(f"onnxruntime refused {model}: {error}") from None
+
+
+def quiet_options() -> ort.SessionOptions:
+    """Session options that leave errors to the exceptions that carry them."""
+    options = ort.SessionOptions()
+    options.log_severity_level = _FATAL_ONLY
+    return options
+
+
+def read_weights_beside(source: ModelFile, options: ort.SessionOptions) -> None:
+    folder = str(source.path.parent.resolve())
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
+
+
+def _watched(method: Callable[..., Any]) -> Callable[..., Any]:
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with callback_errors.Watch():
+            return method(*args, **kwargs)
+
+    return run
+
+
+class KernelSession(ort.InferenceSession):
+    """A session that runs deformkit's nodes on its CPU kernels. It rewrites the graph of `source`."""
+
+    def __init__(
+        self,
+        source: ModelFile,
+        options: ort.SessionOptions | None = None,
+        providers: Sequence[Any] | None = None,
+        observer: Observer | None = None,
+    ) -> None:
+        options = options or quiet_options()
+        threads = options.intra_op_num_threads or len(os.sched_getaffinity(0))
+        self._calls = [_Call(node, threads, observer) for node in source.custom_nodes]
+        for call in self._calls:
+            _replace_with_call(call)
+        source.model.opset_imports[_CALL_DOMAIN] = 1
+        read_weights_beside(source, options)
+        options.register_custom_ops_library(LIBRARY_PATH)
+        with callback_errors.Watch(), translated_errors(source.path):  # constant folding may run a kernel
+            super().__init__(source.serialize(function_bodies=False), options, providers or ["CPUExecutionProvider"])
+
+    run = _watched(ort.InferenceSession.run)
+    run_with_ort_values = _watched(ort.InferenceSession.run_with_ort_values)
+    run_with_iobinding = _watched(ort.InferenceSession.run_with_iobinding)
+
+
+def ort_session(
+    path: PathLike, options: ort.SessionOptions | None = None, providers: Sequence[Any] | None = None
+) -> ort.InferenceSession:
+    """Open an ONNX file in onnxruntime, with deformkit's CPU kernels in the place of its nodes' function bodies.
+
+    The kernels use `options.intra_op_num_threads` threads, or every core. `run` raises InputError if one of them
+    refuses its inputs.
+    """
+    return KernelSession(load_model(path), options, providers)

@@ -1,0 +1,135 @@
+"""Input shapes: the SHAPE syntax, and optimisation profiles fitted to a model's inputs."""
+
+import json
+import re
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
+from numbers import Integral
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from deformkit.errors import InputError
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+    from deformkit.model_file import ModelFile
+
+Shape = tuple[int, ...]
+METADATA_KEY = "deformkit.shapes"  # where `deformkit export` notes its shapes in the ONNX file
+_LARGEST_EXTENT = 2**63 - 1
+
+
+class ShapeRange(NamedTuple):
+    minimum: Shape
+    best: Shape
+    maximum: Shape
+
+    def holds(self, shape: Shape) -> bool:
+        if len(shape) != len(self.best):
+            return False
+        return all(low <= extent <= high for low, extent, high in zip(self.minimum, shape, self.maximum, strict=True))
+
+    def __str__(self) -> str:
+        return ",".join(map(format_shape, self if self.minimum != self.maximum else [self.best]))
+
+
+Profile = dict[str, ShapeRange]
+# Each input's value is a SHAPE string, one shape, or the minimum, best and maximum. A sequence is several profiles.
+Shapes = Mapping[str, Any] | Sequence[Mapping[str, Any]]
+
+
+def format_shape(shape: Iterable[int]) -> str:
+    return "x".join(str(extent) if extent >= 0 else "?" for extent in shape) or "scalar"
+
+
+def format_profile(profile: Profile) -> str:
+    return " ".join(f"{name}:{shapes}" for name, shapes in profile.items())
+
+
+def parse_options(options: Iterable[str]) -> list[dict[str, str]]:
+    """Group NAME:SHAPE options into profiles. A name's second mention belongs to the second profile, and so on."""
+    profiles: list[dict[str, str]] = []
+    for option in options:
+        name, _, shape = option.rpartition(":")
+        if not name:
+            raise InputError(f"--shape takes NAME:SHAPE, as in images:1x3x640x640, but got {option!r}")
+        if all(name in profile for profile in profiles):
+            profiles.append({})
+        next(profile for profile in profiles if name not in profile)[name] = shape
+    return profiles
+
+
+def as_profiles(shapes: Shapes | None) -> list[Profile]:
+    mappings = [shapes] if isinstance(shapes, Mapping) else shapes or []
+    return [{name: _as_range(name, value) for name, value in mapping.items()} for mapping in mappings if mapping]
+
+
+def _as_range(name: str, value: Any) -> ShapeRange:
+    try:
+        if isinstance(value, str):
+            shapes = [[int(extent) for extent in re.split("[xX]", part)] for part in value.split(",")]
+        else:
+            shapes = [value] if all(isinstance(extent, Integral) for extent in value) else list(value)
+        if not all(isinstance(n, Integral) and 0 <= int(n) <= _LARGEST_EXTENT for shape in shapes for n in shape):
+            raise ValueError
+        result = ShapeRange(*(tuple(map(int, shape)) for shape in (shapes * 3 if len(shapes) == 1 else shapes)))
+    except (TypeError, ValueError):
+        raise InputError(
+            f"The shape of {name!r} must be like 1x3x640x640, or be a minimum, best and maximum like "
+            f"1x3x320x320,4x3x640x640,8x3x960x960, but got {value!r}"
+        ) from None
+    if len(set(map(len, result))) != 1 or not result.holds(result.best):
+        raise InputError(
+            f"The shapes of {name!r} must have one rank and be in the order minimum, best, maximum on every axis, "
+            f"but got {','.join(map(format_shape, result))}"
+        )
+    return result
+
+
+def noted_profiles(source: "ModelFile") -> list[Profile]:
+    """The shapes that the model was exported for, if `deformkit export` wrote it."""
+    try:
+        return as_profiles(json.loads(source.model.metadata_props.get(METADATA_KEY, "{}")))
+    except (AttributeError, TypeError, json.JSONDecodeError):
+        raise InputError(f"The {METADATA_KEY} metadata of {source.path} is damaged. Pass --shape") from None
+
+
+def complete(profile: Profile, inputs: Mapping[str, "ir.Value"], default_batch: int | None = None) -> Profile:
+    """Check a profile against a model, and add each input whose extents are fixed or shared with a given input."""
+    symbols: dict[str, tuple[int, ...]] = {}
+    for name, shapes in profile.items():
+        if name not in inputs:
+            raise InputError(f"The model has no input {name!r}. Its inputs are {', '.join(map(repr, inputs))}")
+        _fit(name, shapes, inputs[name], symbols)
+    return {name: profile.get(name) or _derive(name, value, symbols, default_batch) for name, value in inputs.items()}
+
+
+def _fit(name: str, shapes: ShapeRange, value: "ir.Value", symbols: dict[str, tuple[int, ...]]) -> None:
+    if value.shape is None:
+        return
+    mismatch = f"Input {name!r} has the shape {value.shape} in the model, which {shapes} does not fit"
+    if len(value.shape) != len(shapes.best):
+        raise InputError(mismatch)
+    for axis, (declared, given) in enumerate(zip(value.shape, zip(*shapes, strict=True), strict=True)):
+        if isinstance(declared, int):
+            if set(given) != {declared}:
+                raise InputError(f"{mismatch}. To change axis {axis}, export the model with that axis dynamic")
+        elif declared.value and symbols.setdefault(declared.value, given) != given:
+            raise InputError(f"{mismatch}: {declared} is {symbols[declared.value]} elsewhere, and {given} here")
+
+
+def _derive(name: str, value: "ir.Value", symbols: dict[str, tuple[int, ...]], default_batch: int | None) -> ShapeRange:
+    axes: list[tuple[int, ...]] = []
+    for declared in value.shape or ():
+        if isinstance(declared, int):
+            axes.append((declared,) * 3)
+        elif declared.value in symbols:
+            axes.append(symbols[declared.value])
+        elif default_batch and not axes:
+            axes.append((default_batch,) * 3)
+    if value.shape is None or len(axes) != len(value.shape):
+        raise InputError(
+            f"Input {name!r} has the dynamic shape {value.shape}. Give its extents with --shape "
+            f"{shlex.quote(name + ':SHAPE')}, where SHAPE is like 1x3x640x640 or 1x3x320x320,4x3x640x640,8x3x960x960"
+        )
+    return ShapeRange(*(tuple(axis[point] for axis in axes) for point in range(3)))

@@ -1,0 +1,134 @@
+"""Turn a model into a serialized engine, with Polygraphy."""
+
+import glob
+import warnings
+from collections import Counter
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+import polygraphy.config
+from polygraphy.exception import PolygraphyException
+from polygraphy.logger import G_LOGGER
+
+from deformkit import files
+from deformkit.callback_errors import Watch
+from deformkit.errors import InputError, MachineError
+from deformkit.model_file import ModelFile
+from deformkit.operators import PLUGIN_NAMESPACE
+from deformkit.shapes import Profile
+from deformkit.trt import sdk
+from deformkit.trt.plugin import register_plugins
+from deformkit.trt.progress import BuildProgress
+from deformkit.trt.sdk import LOGGER, trt
+
+polygraphy.config.USE_TENSORRT_RTX = sdk.IS_RTX  # its TensorRT backend reads this on import
+from polygraphy.backend import trt as backend  # noqa: E402
+
+
+def create_network() -> tuple[Any, Any]:
+    """A builder and its empty, strongly typed network."""
+    with Watch() as watch:
+        try:
+            builder = trt.Builder(LOGGER)
+        except TypeError:  # how the bindings report a null builder
+            raise MachineError(
+                watch.explain(
+                    f"{sdk.NAME} could not start its builder, which needs a GPU and a driver that it supports. "
+                    f"To build without one, run `{sdk.INSTALL_RTX}` and set DEFORMKIT_TENSORRT=tensorrt_rtx."
+                )
+            ) from None
+    return builder, builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+
+
+def build_engine(
+    source: ModelFile, profiles: Sequence[Profile], timing_cache: Path | None, tf32: bool, progress: bool
+) -> Any:
+    """Return the serialized engine, as a buffer. Every custom node in it is a plugin layer."""
+    if source.custom_nodes and sdk.PLUGIN_OBSTACLE:
+        raise MachineError(sdk.PLUGIN_OBSTACLE)
+    register_plugins()
+    trt.init_libnvinfer_plugins(LOGGER, "")  # the parser needs NVIDIA's own for a few standard operators
+    builder, network = create_network()
+    parser = trt.OnnxParser(network, LOGGER)  # owns the weights until the build is done
+    _widen_byte_inputs(source)
+    with Watch():
+        # Early TensorRT 10 prefers a function body to a plugin, so it is shown none.
+        if not parser.parse(source.serialize(function_bodies=False), str(source.path)):
+            reasons = (_describe(parser.get_error(index)) for index in range(parser.num_errors))
+            raise InputError("\n  ".join([f"{sdk.NAME} can't read {source.path}:", *reasons]))
+    _require_plugin_layers(source, network)
+    _refuse_shape_inputs(network)
+
+    monitor = BuildProgress(progress)
+    with Watch() as watch, G_LOGGER.verbosity(G_LOGGER.CRITICAL + 1), monitor.bars, ThreadPoolExecutor(1) as worker:
+        try:
+            settings = backend.CreateConfig(profiles=list(map(_convert, profiles)), tf32=tf32, progress_monitor=monitor)
+            with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # TensorRT-RTX's timing cache
+                config = settings(builder, network)
+            if timing_cache and timing_cache.exists():
+                _load_timing_cache(config, timing_cache)
+            # On this thread Ctrl-C would be raised inside one of TensorRT's callbacks, and be swallowed there.
+            plan = worker.submit(backend.engine_bytes_from_network, (builder, network, parser), config).result()
+        except PolygraphyException:
+            raise InputError(watch.explain(f"{sdk.NAME} could not build {source.path} for these shapes:")) from None
+        finally:
+            monitor.cancelled = True
+    if timing_cache:
+        with files.replacing(timing_cache) as draft:
+            draft.write_bytes(config.get_timing_cache().serialize())
+    return plan
+
+
+def _widen_byte_inputs(source: ModelFile) -> None:
+    """TensorRT gives no plugin a uint8 tensor, and casts one only to a float type."""
+    for number, custom in enumerate(source.custom_nodes):
+        for index, value in enumerate(custom.node.inputs):
+            if value is not None and value.dtype == ir.DataType.UINT8:
+                widened = ir.val(f"deformkit.widened.{number}.{index}", ir.DataType.FLOAT16)
+                custom.node.prepend(ir.node("Cast", [value], {"to": ir.DataType.FLOAT16}, outputs=[widened]))
+                custom.node.replace_input_with(index, widened)
+
+
+def _describe(error: Any) -> str:
+    return f"{error.node_operator()} {error.node_name()!r}: {error.desc()}" if error.node_operator() else error.desc()
+
+
+def _convert(profile: Profile) -> Any:
+    converted = backend.Profile()
+    for name, shapes in profile.items():
+        converted.add(glob.escape(name), *shapes)  # Polygraphy takes names as patterns
+    return converted
+
+
+def _load_timing_cache(config: Any, path: Path) -> None:
+    cache = config.create_timing_cache(files.read(path))
+    if cache is None or not config.set_timing_cache(cache, ignore_mismatch=False):
+        raise InputError(f"{path} is not a timing cache of {sdk.NAME} on this GPU. Delete it, or name another file")
+
+
+def _require_plugin_layers(source: ModelFile, network: Any) -> None:
+    missing = Counter(node.kernel.operator.name for node in source.custom_nodes)
+    for layer in network:
+        if layer.type == trt.LayerType.PLUGIN_V3:
+            layer.__class__ = trt.IPluginV3Layer
+            core = layer.plugin.get_capability_interface(trt.PluginCapabilityType.CORE)
+            if core.plugin_namespace == PLUGIN_NAMESPACE:
+                missing[core.plugin_name] -= 1
+    if +missing:
+        nodes = ", ".join(f"{count} {name}" for name, count in (+missing).items())
+        raise InputError(
+            f"Some nodes of {source.path} did not become plugin layers in {sdk.NAME}: {nodes}. "
+            "Export the model again with deformkit"
+        )
+
+
+def _refuse_shape_inputs(network: Any) -> None:
+    for tensor in map(network.get_input, range(network.num_inputs)):
+        if tensor.is_shape_tensor:
+            raise InputError(
+                f"The values of input {tensor.name!r} decide a shape inside the model, which deformkit's engines do "
+                "not support. Make it a constant, or compute it from another input's shape, and export again"
+            )

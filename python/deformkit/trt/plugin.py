@@ -1,0 +1,160 @@
+"""One IPluginV3, and one creator, for every operator in the table."""
+
+from collections.abc import Callable, Sequence
+from functools import cache, partial, wraps
+from typing import Any, ParamSpec, TypeVar
+
+from deformkit import callback_errors
+from deformkit.errors import DeformkitError, InputError
+from deformkit.kernel import BoundKernel, Kernel
+from deformkit.operators import OPERATORS, PLUGIN_NAMESPACE, PLUGIN_VERSION, Operator
+from deformkit.trt import fields, formats
+from deformkit.trt.library_alias import alias_library
+from deformkit.trt.sdk import IS_RTX, trt
+
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
+
+
+def _reporting(callback: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+    """TensorRT's bindings turn an exception into a failure code, or for the workspace size into zero. Keep it."""
+
+    @wraps(callback)
+    def report_and_raise(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
+        try:
+            return callback(*args, **kwargs)
+        except BaseException as error:
+            callback_errors.report(error)
+            raise
+
+    return report_and_raise
+
+
+class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPluginV3OneRuntime):
+    """TensorRT owns each instance that it gets from `create_plugin`, `clone` or `attach_to_context`."""
+
+    def __init__(self, kernel: Kernel, tactic: int = 0) -> None:
+        for interface in Plugin.__bases__:
+            interface.__init__(self)  # type: ignore[misc]
+        self.plugin_name = kernel.operator.name
+        self.plugin_namespace = PLUGIN_NAMESPACE
+        self.plugin_version = PLUGIN_VERSION
+        self.num_outputs = 1
+        self.timing_cache_id = self.metadata_string = " ".join(
+            [kernel.operator.name, *(f"{name}={value}" for name, value in kernel.attributes.items())]
+        )
+        self.kernel = kernel
+        self._tactic = tactic
+        self._bound: BoundKernel | None = None
+        self._bound_for: list[Any] = []
+
+    def get_capability_interface(self, capability: Any) -> "Plugin":
+        return self
+
+    def clone(self) -> "Plugin":
+        return Plugin(self.kernel, self._tactic)
+
+    def destroy(self) -> None:
+        # The bindings keep a reference for each capability they asked for, so this object is never collected.
+        vars(self).clear()
+
+    @_reporting
+    def get_output_data_types(self, input_types: Sequence[Any]) -> list[Any]:
+        return [input_types[0]]
+
+    @_reporting
+    def get_output_shapes(self, inputs: Sequence[Any], shape_inputs: Sequence[Any], expressions: Any) -> list[Any]:
+        multiply = partial(expressions.operation, trt.DimensionOperation.PROD)
+        return [trt.DimsExprs(self.kernel.operator.output_shape(inputs, multiply))]
+
+    @_reporting
+    def supports_format_combination(self, position: int, in_out: Sequence[Any], input_count: int) -> bool:
+        return formats.supports(self.kernel.operator, [tensor.desc for tensor in in_out], position, input_count)
+
+    @_reporting
+    def configure_plugin(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+        self.get_workspace_size(inputs, outputs)  # fails here, where TensorRT takes notice
+
+    @_reporting
+    def get_workspace_size(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> int:
+        specs = [formats.spec_of(tensor.desc, tensor.max) for tensor in inputs]
+        strides = formats.spec_of(outputs[0].desc, outputs[0].max).strides
+        try:
+            return self.kernel.bind(specs, strides).workspace_size
+        except InputError as error:
+            raise InputError(f"At the profile's maximum shapes, {error}") from None
+
+    def get_valid_tactics(self) -> list[int]:
+        return list(range(1, self.kernel.operator.tactic_count + 1))
+
+    @_reporting
+    def get_fields_to_serialize(self) -> Any:
+        if "_fields" not in vars(self):
+            self._fields = fields.serialized_fields(self.kernel)
+        return self._fields.collection
+
+    def attach_to_context(self, context: Any) -> "Plugin":
+        return self.clone()
+
+    @_reporting
+    def set_tactic(self, tactic: int) -> None:
+        if not 0 <= tactic <= self.kernel.operator.tactic_count:
+            raise InputError(f"{self.plugin_name} has no tactic {tactic}. Build the engine again")
+        self._tactic = tactic
+
+    @_reporting
+    def on_shape_change(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+        """TensorRT calls this before an enqueue whose shapes or addresses are new."""
+        previous, self._bound = self._bound, None  # after a failure, no enqueue may run on the old shapes
+        specs = [formats.spec_of(desc) for desc in (*inputs, *outputs)]
+        if previous is not None and specs == self._bound_for:
+            self._bound = previous
+            return
+        bound = self.kernel.bind(specs[:-1], specs[-1].strides)
+        if bound.output != specs[-1]:
+            raise InputError(f"{self.plugin_name}: the output must be {bound.output}, but is {specs[-1]}")
+        self._bound, self._bound_for = bound, specs
+
+    @_reporting
+    def enqueue(
+        self, input_descs: Any, output_descs: Any, inputs: list[int], outputs: list[int], workspace: int, stream: int
+    ) -> None:
+        if self._bound is None:
+            raise DeformkitError(f"{self.plugin_name} can't run, because its input shapes were refused or never set")
+        self._bound.run_cuda(inputs, outputs[0], workspace, stream, self._tactic)
+
+
+class Creator(trt.IPluginCreatorV3One):
+    def __init__(self, operator: Operator) -> None:
+        trt.IPluginCreatorV3One.__init__(self)
+        self.name = operator.name
+        self.plugin_namespace = PLUGIN_NAMESPACE
+        self.plugin_version = PLUGIN_VERSION
+        self._operator = operator
+        self._names = fields.Fields(operator, {attribute.name: [] for attribute in operator.attributes})
+        self.field_names = self._names.collection
+
+    @_reporting
+    def create_plugin(self, name: str, collection: Any, phase: Any) -> Plugin:
+        serialized = phase == trt.TensorRTPhase.RUNTIME
+        return Plugin(fields.kernel_from_fields(self._operator, collection or (), serialized))
+
+
+@cache
+def _creators() -> list[Creator]:
+    """Cached because the registry does not own its creators."""
+    return [Creator(operator) for operator in OPERATORS.values()]
+
+
+def register_plugins() -> None:
+    """Add deformkit's plugins to TensorRT's registry, before your own code parses a model or loads an engine.
+
+    It may be called again, and leaves in place any plugin of the same name that is already registered.
+    """
+    if IS_RTX:
+        alias_library("libtensorrt_rtx.so", "libtensorrt_rtx.so.1")
+    registry = trt.get_plugin_registry()
+    registered = {(creator.name, creator.plugin_version, creator.plugin_namespace) for creator in registry.all_creators}
+    for creator in _creators():
+        if (creator.name, PLUGIN_VERSION, PLUGIN_NAMESPACE) not in registered:
+            registry.register_creator(creator, PLUGIN_NAMESPACE)

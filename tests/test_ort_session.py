@@ -1,0 +1,166 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import onnxruntime as ort
+import pytest
+import torch
+
+import deformkit
+from cases import BASIC_CASES, CASES, CASES_BY_ID, case_id
+from deformkit import InputError, ort_adapter
+from model_files import PLUGIN, case_model, deformable_model, draw, from_text, run_python, save
+
+SHIFT = f"ai.deformkit.TINShift <{PLUGIN}>"
+FEED = {"x": draw(2, 4, 6, 5), "shift": np.array([[1, -1], [0, 2]], np.int32)}
+NUMPY_CASES = [case for case in CASES if all(tensor.dtype != torch.bfloat16 for tensor in case.inputs())]
+
+
+@pytest.fixture
+def kernel_runs(monkeypatch):
+    """The operator and the input types of each CPU kernel that runs."""
+    runs, run_kernel = [], ort_adapter.run_kernel
+
+    def record(kernel, inputs, threads):
+        runs.append((kernel.operator.name, [array.dtype for array in inputs]))
+        return run_kernel(kernel, inputs, threads)
+
+    monkeypatch.setattr(ort_adapter, "run_kernel", record)
+    return runs
+
+
+def shifted(x, shift):
+    return CASES_BY_ID["tin_shift-basic"].expected([torch.from_numpy(x), torch.from_numpy(shift)]).numpy()
+
+
+@pytest.mark.parametrize("case", NUMPY_CASES, ids=case_id)
+def test_kernels_run_in_place_of_the_bodies(case, tmp_path, kernel_runs):
+    tensors, feed = case_model(case, tmp_path / "m.onnx")
+    (output,) = deformkit.ort_session(tmp_path / "m.onnx").run(None, feed)
+    case.check(output, tensors)
+    assert kernel_runs == [(case.op_type, [array.dtype for array in feed.values()])]
+
+
+@pytest.mark.parametrize("coordinate_dtype", [None, torch.float32], ids=["same", "fp32_coordinates"])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("case", BASIC_CASES, ids=case_id)
+def test_half_types(case, dtype, coordinate_dtype, tmp_path, kernel_runs):
+    tensors, feed = case_model(case, tmp_path / "m.onnx", dtype, coordinate_dtype)
+    session = deformkit.ort_session(tmp_path / "m.onnx")
+    expected = case.expected(tensors)
+    output = torch.full(expected.shape, torch.nan, dtype=dtype)
+    binding = session.io_binding()  # numpy arrays can't carry bf16 in or out
+    for name, array in feed.items():
+        binding.bind_input(name, "cpu", 0, int(ir.DataType.from_numpy(array.dtype)), array.shape, array.ctypes.data)
+    output_type = int(ir.DataType.from_numpy(next(iter(feed.values())).dtype))
+    binding.bind_output("output", "cpu", 0, output_type, tuple(output.shape), output.data_ptr())
+    session.run_with_iobinding(binding)
+    case.check(output, tensors, expected)
+    assert kernel_runs == [(case.op_type, [array.dtype for array in feed.values()])]
+
+
+def test_external_data_from_another_folder(tmp_path, monkeypatch, kernel_runs):
+    (tmp_path / "modèle un").mkdir()
+    path = save(deformable_model(), tmp_path / "modèle un" / "m.onnx", external_data="m.data", size_threshold_bytes=0)
+    monkeypatch.chdir(tmp_path)
+    session, stock = deformkit.ort_session("modèle un/m.onnx"), ort.InferenceSession(path)
+    for shape in [(1, 8, 5, 7), (3, 8, 9, 4)]:
+        feed = {"x": draw(*shape)}
+        np.testing.assert_allclose(session.run(None, feed)[0], stock.run(None, feed)[0], atol=1e-4)
+    assert len(kernel_runs) == 2
+    assert [(output.name, output.shape) for output in session.get_outputs()] == [("y", ["n", 16, "h", "w"])]
+
+
+def test_external_data_must_be_whole_and_in_the_models_folder(tmp_path):
+    path = save(deformable_model(), tmp_path / "m.onnx", external_data="m.data", size_threshold_bytes=0)
+    proto = onnx.load(path, load_external_data=False)
+    for tensor in proto.graph.initializer:
+        tensor.external_data[0].value = "../m.data"
+    (tmp_path / "inner").mkdir()
+    (tmp_path / "inner" / "m.onnx").write_bytes(proto.SerializeToString())
+    with pytest.raises(InputError, match="outside the model's folder"):
+        deformkit.ort_session(tmp_path / "inner" / "m.onnx")
+    (tmp_path / "m.data").write_bytes(b"cut")
+    with pytest.raises(InputError, match=r"m\.data is missing or cut short"):
+        deformkit.ort_session(path)
+
+
+def test_nodes_in_subgraphs_and_functions(tmp_path, kernel_runs):
+    model = from_text(f"""nested (float[2, 4, 6, 5] x, int32[2, 2] shift, bool twice) => (float[2, 4, 6, 5] y) {{
+        y = If (twice) <
+            then_branch = a () => (float[2, 4, 6, 5] second) {{
+                first = local.Shift(x, shift)
+                second = {SHIFT} (first, shift)
+            }},
+            else_branch = b () => (float[2, 4, 6, 5] once) {{ once = {SHIFT} (x, shift) }}>
+    }}
+    <domain: "local", opset_import: ["" : 20, "ai.deformkit" : 1]>
+    Shift (a, b) => (c) {{ copy = Identity(a) c = {SHIFT} (copy, b) }}""")
+    session = deformkit.ort_session(save(model, tmp_path / "m.onnx"))
+    once = shifted(**FEED)
+    np.testing.assert_array_equal(session.run(None, FEED | {"twice": np.array(False)})[0], once)
+    np.testing.assert_array_equal(session.run(None, FEED | {"twice": np.array(True)})[0], shifted(once, FEED["shift"]))
+    assert len(kernel_runs) == 3
+
+
+def dynamic_shift_session(tmp_path, options=None):
+    text = f"g (float[n, 4, 6, 5] x, int32[m, 2] shift) => (float[n, 4, 6, 5] y) {{ y = {SHIFT} (x, shift) }}"
+    return deformkit.ort_session(save(from_text(text), tmp_path / "m.onnx"), options)
+
+
+@pytest.mark.parametrize("mode", [ort.ExecutionMode.ORT_SEQUENTIAL, ort.ExecutionMode.ORT_PARALLEL], ids=str)
+def test_a_kernels_error_is_raised_and_the_session_goes_on(mode, tmp_path):
+    options = ort.SessionOptions()
+    options.execution_mode = mode
+    session = dynamic_shift_session(tmp_path, options)
+    with pytest.raises(InputError, match=r"Node TINShift 'y'.*shift"):
+        session.run(None, FEED | {"shift": np.zeros((3, 2), np.int32)})
+    np.testing.assert_array_equal(session.run(None, FEED)[0], shifted(**FEED))
+
+
+def test_each_thread_gets_its_own_result_or_error(tmp_path):
+    session = dynamic_shift_session(tmp_path)
+
+    def work(index):
+        feed = {"x": draw(2, 4, 6, 5, seed=index), "shift": np.ones((2 + index % 2, 2), np.int32)}
+        if index % 2:
+            with pytest.raises(InputError):
+                session.run(None, feed)
+        else:
+            np.testing.assert_array_equal(session.run(None, feed)[0], shifted(**feed))
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(work, range(64)))
+
+
+def test_a_level_table_that_does_not_fit_is_an_error(tmp_path):
+    _, feed = case_model(CASES_BY_ID["msda-basic"], tmp_path / "m.onnx")
+    with pytest.raises(InputError, match="MSDeformAttn"):
+        deformkit.ort_session(tmp_path / "m.onnx").run(None, feed | {"spatial_shapes": feed["spatial_shapes"] * 9})
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [("strides", [1, 1], "strides"), ("stride", [0, 1], "stride"), ("plugin_version", "2", "plugin_version")],
+)
+def test_a_bad_attribute_is_named(name, value, message, tmp_path):
+    model = deformable_model()
+    model.graph[1].attributes[name] = ir.convenience.convert_attribute(name, value)
+    with pytest.raises(InputError, match=f"Node DeformConv2d.*{message}"):
+        deformkit.ort_session(save(model, tmp_path / "m.onnx"))
+
+
+def test_imports_are_lazy_and_need_no_torch_and_onnxruntime_extensions_can_follow(tmp_path):
+    script = """if True:
+        import sys, deformkit.kernel
+        assert not {"onnx", "onnxruntime", "typer", "polygraphy", "cuda"} & sys.modules.keys()
+        import deformkit.cli
+        assert deformkit.check(sys.argv[1], shapes={"x": (2, 8, 5, 6)}).passed and deformkit.build
+        assert "torch" not in sys.modules
+        sys.modules.update(torch=None, transformers=None)  # only to save time
+        import onnxruntime_extensions
+        assert deformkit.check(sys.argv[1], shapes={"x": (2, 8, 5, 6)}).passed
+    """
+    result = run_python("-c", script, save(deformable_model(), tmp_path / "m.onnx"))
+    assert result.returncode == 0, result.stderr

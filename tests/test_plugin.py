@@ -1,0 +1,173 @@
+"""The plugin's fields, formats and shape handling, none of which needs a GPU."""
+
+import itertools
+
+import numpy as np
+import pytest
+import torch
+
+from cases import BASIC_CASES, CASES_BY_ID, FLOAT_DTYPES, case_id
+from model_files import import_tensorrt, to_numpy
+
+trt = import_tensorrt()
+
+from deformkit import DeformkitError, InputError, register_plugins  # noqa: E402
+from deformkit.callback_errors import Watch  # noqa: E402
+from deformkit.kernel import Kernel  # noqa: E402
+from deformkit.operators import OPERATORS  # noqa: E402
+from deformkit.ort_adapter import specs_of  # noqa: E402
+from deformkit.trt.plugin import Plugin  # noqa: E402
+from deformkit.trt.plugin_host import PluginHost, describe  # noqa: E402
+
+INT32, FLOAT32 = trt.PluginFieldType.INT32, trt.PluginFieldType.FLOAT32
+LINEAR, HWC, HWC8 = trt.TensorFormat.LINEAR, trt.TensorFormat.HWC, trt.TensorFormat.HWC8
+
+
+def host_of(case, dtype=torch.float32, channels_last=False):
+    specs = specs_of(list(map(to_numpy, case.inputs(dtype))))
+    return PluginHost(Kernel(case.op_type, case.attributes), specs, channels_last), specs
+
+
+def create(op_type, fields, phase=trt.TensorRTPhase.RUNTIME):
+    register_plugins()
+    types = {"i": (np.int32, INT32), "f": (np.float32, FLOAT32)}
+    made = []
+    for name, values in fields:
+        dtype, field_type = types[np.array(values).dtype.kind]
+        made.append(trt.PluginField(name, np.array(values, dtype), field_type))
+    creator = trt.get_plugin_registry().get_creator(op_type, "1", "ai.deformkit")
+    return creator.create_plugin("layer", trt.PluginFieldCollection(made), phase)
+
+
+def test_registering_twice_leaves_one_creator_for_each_operator():
+    register_plugins()
+    register_plugins()
+    ours = [c for c in trt.get_plugin_registry().all_creators if c.plugin_namespace == "ai.deformkit"]
+    assert sorted(creator.name for creator in ours) == sorted(OPERATORS)
+    for creator in ours:
+        assert [field.name for field in creator.field_names] == [a.name for a in OPERATORS[creator.name].attributes]
+
+
+def test_the_stored_format():
+    host, _ = host_of(CASES_BY_ID["dcnv4-unequal_pairs"])
+    assert {(field.name, field.type, *field.data.tolist()) for field in host.plugin.get_fields_to_serialize()} == {
+        ("format_version", INT32, 1),
+        ("kernel_size", INT32, 3, 5),
+        ("stride", INT32, 2, 1),
+        ("padding", INT32, 1, 3),
+        ("dilation", INT32, 1, 2),
+        ("groups", INT32, 3),
+        ("offset_scale", FLOAT32, 1.5),
+        ("remove_center", INT32, 0),
+        ("softmax", INT32, 0),
+    }
+
+
+@pytest.mark.parametrize("case", [*BASIC_CASES, CASES_BY_ID["msda-per_level"]], ids=case_id)
+def test_attributes_survive_serialization(case):
+    host, _ = host_of(case)
+    assert host.plugin.attach_to_context(None).kernel.attributes == host.kernel.attributes
+
+
+def test_timing_cache_ids_differ_with_the_attributes_only():
+    ids = [
+        host_of(CASES_BY_ID[f"deform_conv-{name}"])[0].plugin.timing_cache_id for name in ("basic", "v1", "stride_2")
+    ]
+    assert ids[0] == ids[1] != ids[2]
+
+
+VERSION, TYPE, SIZE = ("format_version", [1]), ("psa_type", [0]), ("mask_size", [3, 5])
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ([TYPE, SIZE], "format_version must be 1, but is missing"),
+        ([("format_version", [2]), TYPE, SIZE], "format_version.*Upgrade"),
+        ([VERSION, TYPE], "mask_size"),
+        ([VERSION, TYPE, SIZE, ("masksize", [3, 5])], "masksize"),
+        ([VERSION, TYPE, ("mask_size", [3, 5, 7])], "mask_size"),
+        ([VERSION, TYPE, ("mask_size", [3, -5])], "mask_size"),
+        ([VERSION, TYPE, ("mask_size", [3.0, 5.0])], "mask_size must be INT32"),
+        ([VERSION, ("psa_type", [2]), SIZE], "psa_type"),
+        ([VERSION, TYPE, TYPE, SIZE], "psa_type is given twice"),
+    ],
+)
+def test_a_bad_field_is_named(fields, message):
+    assert create("PSAMask", [VERSION, TYPE, SIZE]).kernel.attributes == {"psa_type": 0, "mask_size": (3, 5)}
+    with pytest.raises(InputError, match=message):
+        create("PSAMask", fields)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "x_format", "output_format"),
+    [
+        ("deform_conv-basic", torch.float32, HWC, HWC),
+        ("deform_conv-basic", torch.bfloat16, HWC8, HWC8),
+        ("deform_conv-kernel_4", torch.float16, HWC8, LINEAR),  # 7 output channels would leave a padding lane
+        ("masked_conv-basic", torch.float16, HWC8, HWC8),
+        ("dcnv4-basic", torch.float16, LINEAR, LINEAR),
+    ],
+)
+def test_channels_last_only_where_it_helps(name, dtype, x_format, output_format):
+    host, _ = host_of(CASES_BY_ID[name], dtype, channels_last=True)
+    assert (host.formats[0], host.formats[-1]) == (x_format, output_format)
+
+
+@pytest.mark.parametrize("dtype", FLOAT_DTYPES, ids=str)
+@pytest.mark.parametrize("case", BASIC_CASES, ids=case_id)
+def test_format_combinations_stay_under_the_limit(case, dtype):
+    host, specs = host_of(case, dtype)
+    tensors = [describe(spec) for spec in (*specs, host.kernel.check(specs))]
+
+    def count(position):
+        if position == len(tensors):
+            return 1
+        total = 0
+        for layout in trt.TensorFormat.__members__.values():
+            tensors[position].desc.format = layout
+            if host.plugin.supports_format_combination(position, tensors, len(specs)):
+                total += count(position + 1)
+        return total
+
+    assert 1 <= count(0) <= host.plugin.format_combination_limit
+
+
+def test_types_follow_the_table():
+    host, specs = host_of(CASES_BY_ID["dcnv4-basic"], torch.float16)
+    tensors = [describe(spec) for spec in (*specs, host.kernel.check(specs))]
+    accepted = set()
+    for position, dtype in itertools.product((1, 2), trt.DataType.__members__.values()):
+        tensors[position].desc.type = dtype
+        if host.plugin.supports_format_combination(position, tensors, 2):
+            accepted.add((position, dtype))
+    assert accepted == {(1, trt.DataType.HALF), (1, trt.DataType.FLOAT), (2, trt.DataType.HALF)}
+
+
+def test_the_workspace_is_that_of_the_profiles_maximum():
+    host, specs = host_of(CASES_BY_ID["deform_conv-basic"])
+    tensors = [describe(spec) for spec in (*specs, host.kernel.check(specs))]
+    for tensor in (tensors[0], tensors[1], tensors[4], tensors[5]):
+        tensor.desc.dims = (-1, *tensor.max[1:])
+        tensor.min = tensor.opt = (1, *tensor.max[1:])
+    assert Plugin(host.kernel).get_workspace_size(tensors[:-1], tensors[-1:]) == host.kernel.bind(specs).workspace_size
+
+
+def test_after_refused_shapes_nothing_runs_and_the_error_outlives_tensorrts_catch():
+    host, specs = host_of(CASES_BY_ID["tin_shift-basic"])
+    descs = [describe(spec).desc for spec in (*specs, host.kernel.check(specs))]
+    host.plugin.on_shape_change(descs[:-1], descs[-1:])
+    descs[1].dims = (7, 4)
+
+    def call_as_tensorrt_does():
+        try:
+            host.plugin.on_shape_change(descs[:-1], descs[-1:])
+        except InputError:
+            return -1
+
+    with pytest.raises(InputError, match="shift"), Watch():
+        call_as_tensorrt_does()
+    with pytest.raises(DeformkitError, match="refused"):
+        host.plugin.enqueue(descs[:-1], descs[-1:], [256, 512], [1024], 0, 0)
+    with pytest.raises(InputError, match="no tactic 99"):
+        host.plugin.set_tactic(99)

@@ -1,0 +1,55 @@
+import onnx_ir as ir
+import pytest
+
+from deformkit import InputError
+from deformkit.shapes import ShapeRange, as_profiles, complete, parse_options
+
+INPUTS = {
+    "image": ir.val("image", ir.DataType.FLOAT, ir.Shape(["n", 3, "h", "w"])),
+    "mask": ir.val("mask", ir.DataType.BOOL, ir.Shape(["n", "h", "w"])),
+    "table": ir.val("table", ir.DataType.INT64, ir.Shape([4, 2])),
+}
+
+
+def profile(*options):
+    return complete(*as_profiles(parse_options(options)), INPUTS)
+
+
+def test_syntax_and_repeated_names():
+    assert as_profiles(parse_options(["a:0/b:1X3X4", "c:1,2,3", "a:0/b:2x3x4"])) == [
+        {"a:0/b": ShapeRange((1, 3, 4), (1, 3, 4), (1, 3, 4)), "c": ShapeRange((1,), (2,), (3,))},
+        {"a:0/b": ShapeRange((2, 3, 4), (2, 3, 4), (2, 3, 4))},
+    ]
+
+
+def test_python_forms_equal_the_text():
+    assert as_profiles({"a": (1, 2), "b": [[1], [2], [3]]}) == as_profiles({"a": "1x2", "b": "1,2,3"})
+
+
+def test_inputs_that_share_extents_need_no_shape():
+    whole = profile("image:1x3x4x5,2x3x6x7,3x3x8x9")
+    assert whole["mask"] == ((1, 4, 5), (2, 6, 7), (3, 8, 9))
+    assert whole["table"] == ((4, 2),) * 3
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["1x3x4x4"], "NAME:SHAPE"),
+        (["image:"], "must be like"),
+        (["image:1x3xHxW"], "must be like"),
+        (["image:-1x3x4x4"], "must be like"),
+        (["image:99999999999999999999x3x4x4"], "must be like"),
+        (["image:1x3x4x4,2x3x4x4"], "must be like"),
+        (["image:4x3x4x4,2x3x4x4,1x3x4x4"], "order minimum, best, maximum"),
+        (["image:1x3x4,2x3x4x4,2x3x4x4"], "one rank"),
+        (["image:1x3x4"], "does not fit"),
+        (["image:1x4x4x4"], "axis 1"),
+        (["image:1x3x4x4", "mask:2x4x4"], "n is"),
+        (["images:1x3x4x4"], "no input 'images'.*'image', 'mask'"),
+        (["table:4x2"], "'image' has the dynamic shape.*--shape image:SHAPE"),
+    ],
+)
+def test_bad_shapes(options, message):
+    with pytest.raises(InputError, match=message):
+        profile(*options)
