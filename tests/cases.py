@@ -9,12 +9,13 @@ import math
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
 from deformkit.operators import OPERATORS, Role
-from deformkit_torch import reference
+from deformkit_torch import ops, reference
 
 FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 RELATIVE_L2_BOUND = {torch.float32: 1e-4, torch.float16: 1e-3, torch.bfloat16: 8e-3}
@@ -22,6 +23,15 @@ RELATIVE_L2_BOUND = {torch.float32: 1e-4, torch.float16: 1e-3, torch.bfloat16: 8
 WORST_ELEMENT_BOUND = {dtype: 2 * bound for dtype, bound in RELATIVE_L2_BOUND.items()}
 EXACT_OPERATORS = ("TINShift", "PSAMask")
 WILD_NUMBERS = (math.nan, math.inf, -math.inf, 1e30, -1e30, 3e9, -3e9, 2.0**32, 60000.0, -60000.0)
+TORCH_FUNCTIONS = {
+    "DCNv4": ops.dcnv4,
+    "FlashDeformAttn": ops.flash_deform_attn,
+    "MSDeformAttn": ops.ms_deform_attn,
+    "DeformConv2d": lambda *inputs, **window: ops.deform_conv2d(*inputs[:4], **window, mask=(*inputs, None, None)[4]),
+    "MaskedConv2d": ops.masked_conv2d,
+    "TINShift": ops.tin_shift,
+    "PSAMask": lambda x, psa_type, mask_size: ops.psa_mask(x, ("collect", "distribute")[psa_type], mask_size),
+}
 
 
 class Errors(NamedTuple):
@@ -63,6 +73,11 @@ class Case:
             tensor.to(device, dtypes.get(item.role, tensor.dtype)).contiguous()
             for item, tensor in zip(OPERATORS[self.op_type].inputs, tensors, strict=False)
         ]
+
+    @property
+    def function(self):
+        """The public torch function, taking the node's inputs."""
+        return partial(TORCH_FUNCTIONS[self.op_type], **self.attributes)
 
     def expected(self, inputs):
         return reference.evaluate(self.op_type, self.attributes, inputs, dtype=torch.float64)

@@ -6,7 +6,6 @@ import torch
 from cases import CASES_BY_ID, assert_accurate
 from deformkit.operators import OPERATORS
 from deformkit_torch import ops
-from deformkit_torch.dispatch import call
 
 pytestmark = pytest.mark.gpu
 
@@ -57,7 +56,7 @@ def test_huge_batch(name):
         for tensor, has_batch in zip(small, batched, strict=True)
     ]
     inputs[0].normal_()
-    output = call(case.op_type, list(inputs), **case.attributes)
+    output = case.function(*inputs)
     assert output.numel() > LIMIT
     last = len(output) - 1
     images = [0, last // 2, LIMIT // output[0].numel(), min(LIMIT // inputs[0][0].numel(), last), last - 1, last]

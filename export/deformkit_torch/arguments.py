@@ -1,22 +1,28 @@
 """Brings users' arguments into one form, in ways that every tracer can follow."""
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from deformkit_torch.launch import device_table
 
 
 def as_pair(value: Any) -> tuple[Any, ...]:
     return tuple(value) if isinstance(value, (tuple, list)) else (value, value)
 
 
-def fixed_extent(tensor: Tensor, axis: int) -> int:
-    """An extent that the architecture fixes, so that TorchScript's tracer need not warn of a constant."""
-    if not torch.jit.is_tracing():
-        return tensor.shape[axis]
+def _constant(convert: Callable[[Any], Any], value: Any) -> Any:
+    """Converts a value that really is constant, without the warning that TorchScript's tracer would give."""
     with warnings.catch_warnings(action="ignore", category=torch.jit.TracerWarning):
-        return int(tensor.shape[axis])
+        return convert(value)
+
+
+def fixed_extent(tensor: Tensor, axis: int) -> int:
+    """An extent that the model's architecture fixes."""
+    return _constant(int, tensor.shape[axis]) if torch.jit.is_tracing() else tensor.shape[axis]
 
 
 def _holds_tensor(table: Any) -> bool:
@@ -29,4 +35,10 @@ def as_tensor(table: Any) -> Tensor:
     # TorchScript's tracer makes extents tensors, and torch.tensor would freeze their values into the graph.
     if _holds_tensor(table):
         return torch.stack([as_tensor(entry) for entry in table])
-    return torch.tensor(table, device="cpu")
+    return _constant(torch.tensor, table) if torch.jit.is_tracing() else torch.tensor(table, device="cpu")
+
+
+def table_on(device: torch.device, table: Tensor) -> Tensor:
+    """The table on `device`. In eager mode a known table is not copied again, so the call can be captured."""
+    is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing() or type(table) is not Tensor
+    return device_table(table, device) if device.type == "cuda" and table.is_cpu and not is_traced else table.to(device)

@@ -15,6 +15,7 @@ from deformkit_torch import reference
 from deformkit_torch.launch import launch
 from deformkit_torch.registration import TORCH_OPS, refuse_plain_onnx_export
 
+_PLAIN_TYPES = (Tensor, Parameter)
 _HALF_DTYPES = (torch.float16, torch.bfloat16)
 
 
@@ -44,11 +45,9 @@ def _is_plain_inference(inputs: Sequence[Any]) -> bool:
     """Whether nothing in torch has to see this call. The dispatcher would cost more than a small kernel takes."""
     wants_gradients = torch.is_grad_enabled()
     for tensor in inputs:
-        kind = type(tensor)
-        if kind is Tensor or kind is Parameter:
-            if (wants_gradients and tensor.requires_grad) or tensor.is_neg():
-                return False
-        elif tensor is not None:
+        if tensor is not None and (
+            type(tensor) not in _PLAIN_TYPES or (wants_gradients and tensor.requires_grad) or tensor.is_neg()
+        ):
             return False
     return not (
         torch._C._is_tracing()
@@ -61,9 +60,9 @@ def _is_plain_inference(inputs: Sequence[Any]) -> bool:
 
 def call(op_type: str, inputs: list[Any], **attributes: Any) -> Tensor:
     """Runs an operator on all its inputs, in the table's order and with None for an absent one."""
-    if not isinstance(inputs[0], Tensor):
-        name = OPERATORS[op_type].inputs[0].name
-        raise InputError(f"{op_type}: {name} must be a tensor, but got {type(inputs[0]).__name__}")
+    for item, tensor in zip(OPERATORS[op_type].inputs, inputs, strict=True):
+        if not isinstance(tensor, Tensor) and not (tensor is None and item.optional):
+            raise InputError(f"{op_type}: {item.name} must be a tensor, but got {type(tensor).__name__}")
     _convert_types(op_type, inputs)
     # A registered operator would drop forward-mode tangents without a word.
     if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():

@@ -1,6 +1,8 @@
 """Export to ONNX, through either of torch's exporters."""
 
 import inspect
+import logging
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -29,9 +31,9 @@ def export(model: Any, args: Any, path: files.PathLike, **torch_onnx_options: An
     `external_data=True` asks for a `.data` file beside it. A failure leaves an earlier file at `path` as it was.
     """
     # Imported here, since running a model needs none of ONNX's libraries.
-    from deformkit.onnx_graph import MINIMUM_OPSET, attach_function_bodies
+    from deformkit.onnx_graph.bodies import MINIMUM_OPSET, attach_function_bodies
 
-    options = {"verbose": False, "opset_version": DEFAULT_OPSET}
+    options: dict[str, Any] = {"verbose": False, "opset_version": DEFAULT_OPSET}
     options |= {name: value for name, value in torch_onnx_options.items() if value is not None}
     if options["opset_version"] < MINIMUM_OPSET:
         raise InputError(f"opset_version must be {MINIMUM_OPSET} or later, but is {options['opset_version']}")
@@ -43,9 +45,10 @@ def export(model: Any, args: Any, path: files.PathLike, **torch_onnx_options: An
     with files.replacing(path) as draft, TemporaryDirectory(dir=draft.parent) as scratch, _exporting(model):
         if options.get("dynamo", True) or isinstance(model, torch.export.ExportedProgram):
             program = _export_with_dynamo(model, args, options)
-            keep_inputs = options.get("keep_initializers_as_inputs", False)
-            saving = {"include_initializers": options.get("export_params", True)}
-            saving["keep_initializers_as_inputs"] = keep_inputs
+            saving = {
+                "include_initializers": options.get("export_params", True),
+                "keep_initializers_as_inputs": options.get("keep_initializers_as_inputs", False),
+            }
         else:
             program, saving = _export_with_torchscript(model, args, Path(scratch, "traced.onnx"), options), {}
         # Only now, since the exporter's optimiser would inline them.
@@ -94,6 +97,23 @@ def _export_with_torchscript(
     return torch.onnx.ONNXProgram(ir.load(path), None)
 
 
+@contextmanager
+def _without_exporter_noise() -> Iterator[None]:
+    """Hides two messages about torch's own insides. One names deform_conv2d, and reads as if ours were skipped."""
+
+    def is_relevant(record: logging.LogRecord) -> bool:
+        return "torchvision is not installed" not in record.getMessage()
+
+    logger = logging.getLogger("torch.onnx._internal.exporter._registration")
+    logger.addFilter(is_relevant)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
+            yield
+    finally:
+        logger.removeFilter(is_relevant)
+
+
 def _export_with_dynamo(model: Any, args: tuple[Any, ...], options: dict[str, Any]) -> "torch.onnx.ONNXProgram":
     from deformkit_torch.symbolic import dynamo_translations
 
@@ -104,7 +124,8 @@ def _export_with_dynamo(model: Any, args: tuple[Any, ...], options: dict[str, An
         # This exporter pairs the entries with the inputs by their order, whatever their names.
         options["dynamic_axes"] = dict.fromkeys(options["input_names"]) | options["dynamic_axes"]
     try:
-        program = torch.onnx.export(model, args, **options)
+        with _without_exporter_noise():
+            program = torch.onnx.export(model, args, **options)
     except torch.onnx.OnnxExporterError as error:
         if isinstance(error.__cause__, InputError):
             raise error.__cause__ from None
@@ -124,7 +145,9 @@ def _require_dynamic_axes(
     else:
         by_name = options.get("dynamic_axes", {})
         requests = [dict.fromkeys(by_name.get(value.name) or (), Dim.DYNAMIC) for value in inputs]
-    for value, request in zip(inputs, requests, strict=False):
+    if len(requests) != len(inputs):
+        return  # Some arguments are of a kind that only torch can take apart.
+    for value, request in zip(inputs, requests, strict=True):
         for axis, wish in request.items() if isinstance(request, Mapping) else enumerate(request or ()):
             must_vary = isinstance(wish, (str, Dim)) or wish == Dim.DYNAMIC
             if must_vary and value.shape is not None and isinstance(value.shape[axis], int):
@@ -141,10 +164,11 @@ def _requests_by_tensor(model: nn.Module, args: tuple[Any, ...], kwargs: dict[st
         if isinstance(argument, torch.Tensor):
             yield request
         elif isinstance(argument, (Mapping, list, tuple)):
-            for key in argument if isinstance(argument, Mapping) else range(len(argument)):
-                yield from walk(argument[key], request and request[key])
+            parts = argument if isinstance(argument, Mapping) else dict(enumerate(argument))
+            requests = dict(zip(parts, request, strict=False)) if isinstance(request, (list, tuple)) else request
+            for key, part in parts.items():
+                yield from walk(part, requests.get(key) if isinstance(requests, Mapping) else None)
 
     if not kwargs and args and isinstance(args[-1], dict):
         args, kwargs = args[:-1], args[-1]
-    named = inspect.signature(model.forward).bind_partial(*args).arguments | kwargs
-    return walk(named, shapes if isinstance(shapes, Mapping) else dict(zip(named, shapes, strict=False)))
+    return walk(inspect.signature(model.forward).bind_partial(*args).arguments | kwargs, shapes)

@@ -10,6 +10,7 @@ from torch import Tensor
 from deformkit.errors import InputError
 from deformkit.kernel import BoundKernel, Kernel
 from deformkit.library import ALIGNMENT
+from deformkit.operators import OPERATORS
 from deformkit_torch.specs import common_device, describe, empty_output
 
 # By name, with tuples for lists, so that they can be hashed.
@@ -26,7 +27,8 @@ class _Plan(NamedTuple):
     gpu: int  # -1 on the CPU
 
 
-_plans: dict[tuple[Any, ...], _Plan] = {}
+# None stands for a signature with an input that has to be copied first.
+_plans: dict[tuple[Any, ...], _Plan | None] = {}
 # A captured graph keeps reading these, so they must outlive the cache that they came from.
 _captured_tables: set[Tensor] = set()
 
@@ -41,7 +43,7 @@ def _uploaded(numbers: tuple[int, ...], shape: torch.Size, dtype: torch.dtype, d
     return torch.tensor(numbers, dtype=dtype, device=device).view(shape)
 
 
-def _device_table(table: Tensor, device: torch.device) -> Tensor:
+def device_table(table: Tensor, device: torch.device) -> Tensor:
     """A GPU copy of a small CPU tensor. Each content is copied once, since a copy makes the host wait for the GPU."""
     copy = _uploaded(tuple(table.flatten().tolist()), table.shape, table.dtype, device)
     if torch.cuda.is_current_stream_capturing():
@@ -49,14 +51,27 @@ def _device_table(table: Tensor, device: torch.device) -> Tensor:
     return copy
 
 
-def _readable(kernel: Kernel, inputs: Sequence[Any], device: torch.device) -> list[Tensor | None]:
+def _readable(op_type: str, inputs: Sequence[Any]) -> list[Tensor | None]:
     """The inputs, with a copy in place of each that the kernel can't read as it lies."""
+    device = inputs[0].device
     readable = []
-    for item, tensor in zip(kernel.operator.inputs, inputs, strict=True):
+    for item, tensor in zip(OPERATORS[op_type].inputs, inputs, strict=True):
         if tensor is not None and tensor.device != device:
-            tensor = _device_table(tensor, device)
+            tensor = device_table(tensor, device)
         readable.append(tensor if tensor is None or item.strided else tensor.contiguous())
     return readable
+
+
+def _make_plan(op_type: str, inputs: Sequence[Any], attributes: Attributes, aligned: bool) -> _Plan | None:
+    kernel = Kernel(op_type, attributes)
+    specs = describe(kernel.operator, inputs)
+    kernel.check(specs)
+    device = common_device(kernel.operator, inputs)
+    if any(copy is not tensor for copy, tensor in zip(_readable(op_type, inputs), inputs, strict=True)):
+        return None
+    layout = empty_output(kernel, inputs, "meta")
+    bound = kernel.bind(specs, layout.stride(), aligned)
+    return _Plan(bound, tuple(layout.shape), layout.stride(), device, inputs[0].get_device())
 
 
 def launch(op_type: str, inputs: Sequence[Any], attributes: Attributes) -> Tensor:
@@ -72,24 +87,17 @@ def launch(op_type: str, inputs: Sequence[Any], attributes: Attributes) -> Tenso
             pointer = tensor.data_ptr()
             pointers.append(pointer)
             address_bits |= pointer
-            signature += tensor.dtype, tensor.shape, tensor.stride(), tensor.get_device()
+            signature += tensor.dtype, tensor.shape, tensor.stride(), tensor.device
     aligned = not address_bits % ALIGNMENT
     key = (aligned, *signature)
 
     plan = _plans.get(key)
-    if plan is None:
-        kernel = Kernel(op_type, attributes)
-        specs = describe(kernel.operator, inputs)
-        device = common_device(kernel.operator, inputs)
-        readable = _readable(kernel, inputs, device)
-        if any(copy is not tensor for copy, tensor in zip(readable, inputs, strict=True)):
-            return launch(op_type, readable, attributes)
-        kernel.check(specs)
-        layout = empty_output(kernel, inputs, "meta")
-        bound = kernel.bind(specs, layout.stride(), aligned)
+    if plan is None and key not in _plans:
         if len(_plans) >= _CACHE_SIZE:
             _plans.clear()
-        plan = _plans[key] = _Plan(bound, tuple(layout.shape), layout.stride(), device, inputs[0].get_device())
+        plan = _plans[key] = _make_plan(op_type, inputs, attributes, aligned)
+    if plan is None:
+        return launch(op_type, _readable(op_type, inputs), attributes)
 
     bound, shape, strides, device, gpu = plan
     if gpu >= 0 and gpu != torch._C._cuda_getDevice():

@@ -1,11 +1,14 @@
 """Builds the model that a command line names, and exports it for given input shapes."""
 
 import inspect
-import pkgutil
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from importlib import import_module
+from importlib.util import module_from_spec, spec_from_file_location
+from operator import attrgetter
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -57,6 +60,15 @@ def _importing_from(folder: Path) -> Iterator[None]:
         sys.path.remove(str(folder))
 
 
+def _import_file(path: Path) -> ModuleType:
+    # Under a name of its own, since a module that is already imported may have the file's.
+    spec = spec_from_file_location(f"deformkit_model_{path.stem}", path)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[spec.name] = module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
 def _from_factory(source: str) -> nn.Module:
     module, _, factory_name = source.rpartition(":")
     if not module or not factory_name:
@@ -64,8 +76,8 @@ def _from_factory(source: str) -> nn.Module:
     is_file = module.endswith(".py")
     with _importing_from(Path(module).resolve().parent if is_file else Path.cwd()):
         try:
-            factory = pkgutil.resolve_name(f"{Path(module).stem}:{factory_name}" if is_file else source)
-        except (AttributeError, ImportError, ValueError) as error:
+            factory = attrgetter(factory_name)(_import_file(Path(module)) if is_file else import_module(module))
+        except (AttributeError, ImportError, OSError, SyntaxError) as error:
             raise InputError(f"Can't find the model {source!r}: {error}") from error
         if isinstance(factory, nn.Module):
             return factory
@@ -88,7 +100,7 @@ def _read_weights(path: Path) -> dict[str, Any]:
     try:
         # torch.load reads safetensors files too.
         state = torch.load(path, map_location="cpu", weights_only=True)
-    except OSError as error:
+    except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
         raise InputError(f"Can't read the checkpoint {path}: {error.strerror or error}") from None
     except Exception as error:  # A damaged file fails in more ways than torch documents.
         raise InputError(
@@ -118,8 +130,11 @@ def _load_weights(model: nn.Module, path: Path) -> None:
 def _example_inputs(model: nn.Module, shapes: ShapeRanges) -> dict[str, Tensor]:
     """Random tensors, in the order of the model's own arguments and like its parameters in type and device."""
     signature = inspect.signature(model.forward)
+    named = [parameter for parameter in signature.parameters.values() if parameter.kind != parameter.VAR_KEYWORD]
     try:
-        signature.bind(**shapes)
+        # A **kwargs beside named arguments would swallow a misspelt name.
+        has_names = any(parameter.kind != parameter.VAR_POSITIONAL for parameter in named)
+        (signature.replace(parameters=named) if has_names else signature).bind(**shapes)
     except TypeError as error:
         names = ", ".join(signature.parameters)
         raise InputError(f"Give --shape NAME:SHAPE for each input among forward's ({names}): {error}") from None
@@ -154,7 +169,7 @@ def export_for_shapes(model: nn.Module, path: PathLike, shapes: ShapeRanges) -> 
             output_names = _output_names(model(**inputs))
     except InputError:
         raise
-    except (RuntimeError, ValueError, IndexError, AssertionError) as error:
+    except (AssertionError, AttributeError, IndexError, RuntimeError, TypeError, ValueError) as error:
         given = ", ".join(f"{name} {list(tensor.shape)}" for name, tensor in inputs.items())
         raise InputError(f"The model does not run on {given}: {error}") from error
     dynamic_shapes = {

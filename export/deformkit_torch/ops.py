@@ -173,7 +173,7 @@ def deform_conv2d(
     """
     if bias is None and mask is not None and (torch.compiler.is_exporting() or torch.jit.is_tracing()):
         # An ONNX node of ours leaves out trailing inputs only.
-        bias = weight.new_zeros(weight.shape[:1])
+        bias = weight.new_zeros(fixed_extent(weight, 0))
     return call(
         "DeformConv2d",
         [x, offset, weight, bias, mask],

@@ -10,8 +10,8 @@ from onnx.defs import OpSchema
 from torch.onnx import symbolic_helper
 
 from deformkit.kernel import Kernel
-from deformkit.onnx_graph import node_attributes
-from deformkit.operators import DOMAIN, DOMAIN_VERSION, OPERATORS, Operator
+from deformkit.onnx_graph.nodes import node_attributes
+from deformkit.operators import DOMAIN, DOMAIN_VERSION, OPERATORS, Attribute, Operator
 from deformkit_torch.registration import NAMESPACE, TORCH_OPS, split_arguments
 
 
@@ -37,7 +37,9 @@ def _dynamo_translation(operator: Operator) -> Callable[..., Any]:
                 (f"T_{name}", [f"tensor({value.dtype.name.lower()})"], "")
                 for name, value in zip(names, inputs, strict=True)
             ],
-            attributes=[OpSchema.Attribute(item.name, OpSchema.AttrType(item.type), "") for item in attributes],
+            attributes=[
+                OpSchema.Attribute(item.name, getattr(OpSchema.AttrType, item.type.name), "") for item in attributes
+            ],
         )
         op = onnxscript.values.Op(onnxscript.values.Opset(DOMAIN, DOMAIN_VERSION), operator.name, schema)
         return op(*inputs, **{item.name: item.value for item in attributes})
@@ -54,13 +56,16 @@ def _product(left: int | None, right: int | None) -> int | None:
     return None if left is None or right is None else left * right
 
 
-def _torchscript_symbolic(operator: Operator) -> Callable[..., Any]:
-    kinds = ["v"] * len(operator.inputs)
-    kinds += [("f" if item.is_float else "i") + ("" if item.length == 1 else "s") for item in operator.attributes]
+def _constant(graph: Any, attribute: Attribute, value: Any) -> Any:
+    kind: Any = ("f" if attribute.is_float else "i") + ("" if attribute.length == 1 else "s")
+    return symbolic_helper.parse_args(kind)(lambda graph, parsed: parsed)(graph, value)
 
-    @symbolic_helper.parse_args(*kinds)
+
+def _torchscript_symbolic(operator: Operator) -> Callable[..., Any]:
     def symbolic(graph: Any, *arguments: Any) -> Any:
-        given = [None if isinstance(item, torch.Value) and item.node().mustBeNone() else item for item in arguments]
+        count = len(operator.inputs)
+        given = [None if value.node().mustBeNone() else value for value in arguments[:count]]
+        given += [_constant(graph, *pair) for pair in zip(operator.attributes, arguments[count:], strict=True)]
         inputs, attributes = _node_parts(operator, given)
         # The exporter reads an attribute's type from a suffix: i, f or s.
         typed = {f"{item.name}_{item.type.name[0].lower()}": item.value for item in attributes}

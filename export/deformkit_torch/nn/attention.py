@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from deformkit.errors import InputError
 from deformkit_torch import ops
-from deformkit_torch.arguments import as_tensor, fixed_extent
+from deformkit_torch.arguments import as_tensor, fixed_extent, table_on
 from deformkit_torch.nn.initialisation import projection, zeroed
 
 
@@ -64,8 +64,8 @@ class MSDeformAttn(nn.Module):
         shapes = as_tensor(input_spatial_shapes)
         components = fixed_extent(reference_points, -1)
         if components == 2:
-            sizes = torch.stack([shapes[:, 1], shapes[:, 0]], 1).to(offsets.device, dtype)
-            locations = anchors + offsets / sizes.unsqueeze(1)
+            heights, widths = table_on(offsets.device, shapes).to(dtype).unbind(1)
+            locations = anchors + offsets / torch.stack([widths, heights], 1).unsqueeze(1)
         elif components == 4:
             locations = anchors[..., :2] + offsets * (anchors[..., 2:] * (0.5 / self.n_points))
         else:

@@ -59,11 +59,11 @@ def attach_function_bodies(model: ir.Model) -> None:
         del model.functions[identifier]
 
     nodes_by_type = defaultdict(list)
-    for owner in (model.graph, *model.functions.values()):
-        for node in owner.all_nodes():
+    for graph in (model.graph, *(function.graph for function in model.functions.values())):
+        for node in graph.all_nodes():
             if node.domain == DOMAIN:
                 nodes_by_type[node.op_type].append(node)
-                owner.opset_imports[DOMAIN] = DOMAIN_VERSION
+                graph.opset_imports[DOMAIN] = DOMAIN_VERSION
     if not nodes_by_type:
         return
 
