@@ -1,5 +1,10 @@
 """TensorRT parses models, takes the plugin through its build phase and serializes engines."""
 
+import contextlib
+import signal
+import threading
+import time
+
 import ml_dtypes
 import numpy as np
 import onnx
@@ -29,7 +34,7 @@ from deformkit.kernel import BoundKernel  # noqa: E402
 from deformkit.model_file import ModelFile  # noqa: E402
 from deformkit.onnx_graph import single_node_model  # noqa: E402
 from deformkit.ort_adapter import specs_of  # noqa: E402
-from deformkit.trt import builder, progress, sdk  # noqa: E402
+from deformkit.trt import builder, engine, progress, sdk  # noqa: E402
 from deformkit.trt.plugin import Plugin  # noqa: E402
 
 SHARED_INPUTS = ("spatial_shapes", "level_start_index", "weight", "bias")  # they have no batch axis
@@ -188,6 +193,27 @@ def test_models_that_cannot_be_built(graph, message, tmp_path):
         deformkit.build(save(from_text(graph), tmp_path / "m.onnx"), tmp_path / "m.engine")
 
 
+def test_ctrl_c_stops_the_build_and_keeps_the_old_engine(tmp_path, monkeypatch, request):
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
+    interrupted, answers, step = [], [], progress.BuildProgress.step_complete
+
+    def interrupt_once(monitor, *args):
+        if not interrupted:
+            interrupted.append(signal.pthread_kill(threading.main_thread().ident, signal.SIGINT))
+            for _ in range(1000):
+                time.sleep(0 if monitor.cancelled else 0.01)
+        answers.append(step(monitor, *args))
+        return answers[-1]
+
+    monkeypatch.setattr(progress.BuildProgress, "step_complete", interrupt_once)
+    (tmp_path / "m.engine").write_text("old")
+    with pytest.raises(KeyboardInterrupt):
+        deformkit.build(save(plain_model(), tmp_path / "m.onnx"), tmp_path / "m.engine", PLAIN_SHAPES)
+    assert answers[0] is False
+    assert (tmp_path / "m.engine").read_text() == "old"
+
+
 def test_the_model_is_never_overwritten(tmp_path):
     path = save(plain_model(), tmp_path / "m.onnx", external_data="m.data", size_threshold_bytes=0)
     for output in (path, tmp_path / "m.data"):
@@ -195,11 +221,52 @@ def test_the_model_is_never_overwritten(tmp_path):
             deformkit.build(path, output, PLAIN_SHAPES)
 
 
+def test_on_a_gpu_that_tensorrt_cannot_serve_everything_says_what_to_install(tmp_path, monkeypatch):
+    if not sdk.IS_RTX:
+        pytest.skip("needs TensorRT-RTX, which builds for other GPUs than the one at hand")
+
+    class OtherGpu(contextlib.nullcontext):
+        def __str__(self):
+            return "another GPU"
+
+    monkeypatch.setattr("deformkit.gpu.driver.Gpu", OtherGpu)
+    monkeypatch.setattr(engine, "Gpu", OtherGpu)
+    monkeypatch.setattr(engine, "_deserialize", lambda plan: None)
+    advice = "can't run engines on another GPU. Install full TensorRT (pip install tensorrt-cu13)"
+    paths = save(plain_model(), tmp_path / "m.onnx"), tmp_path / "m.engine"
+    assert advice in deformkit.build(*paths, PLAIN_SHAPES).warnings[0]
+    assert advice in deformkit.doctor().findings["engines"].detail
+    report = deformkit.check(*paths, shapes=PLAIN_SHAPES)
+    assert report.exit_status == 3
+    assert advice in str(report)
+
+
 def test_a_tensorrt_without_plugins_says_so(tmp_path):
     if not sdk.PLUGIN_OBSTACLE:
         pytest.skip(f"needs a TensorRT-RTX before 1.7, and this is {sdk.NAME}")
     with pytest.raises(MachineError, match=r"can't take plugins.*pip install"):
         deformkit.build(save(deformable_model(), tmp_path / "m.onnx"), tmp_path / "m.engine", DEFORMABLE_SHAPES)
+
+
+@pytest.mark.parametrize("shape", ["100000x8x9999x9999", "2x8x5x5"], ids=["refused", "built"])
+def test_python_never_frees_a_plugin_that_tensorrt_has_deleted(shape, deformable, tmp_path):
+    """A failed build deletes clones that it never used, and later plugins reuse the addresses of deleted ones."""
+    script = """if True:
+        import gc, sys, deformkit
+        from deformkit.kernel import Kernel
+        from deformkit.trt.plugin import Plugin
+        for _ in range(3):
+            try:
+                deformkit.build(sys.argv[1], sys.argv[2], {"x": sys.argv[3]})
+            except deformkit.InputError as error:
+                print(error)
+            gc.collect()
+            for _ in range(300):
+                plugins = [Plugin(Kernel("TINShift", {})) for _ in range(20)]
+    """
+    result = run_python("-c", script, deformable, tmp_path / "m.engine", shape)
+    assert result.returncode == 0, result.stderr
+    assert ("could not build" in result.stdout) != (tmp_path / "m.engine").exists()
 
 
 def test_a_users_own_tensorrt_code_imported_first(deformable):

@@ -160,6 +160,7 @@ def test_a_branch_that_never_ran_is_said_to_be_unchecked(tmp_path):
         ("output 'y'", at, Status.PASSED),
         ("TINShift 'b'", "", Status.NOT_RUN),
     ]
+    assert "Not compared in full: TINShift 'b'." in str(report)
 
 
 def test_integers_that_might_be_invalid_are_asked_for(tmp_path):

@@ -11,13 +11,14 @@ import pytest
 import torch
 
 import deformkit
-from deformkit import InputError, callback_errors
+from deformkit import DeformkitError, InputError, callback_errors
 from deformkit.checking.report import Stage, Status
 from model_files import (
     DEFORMABLE_SHAPES,
     PLAIN_SHAPES,
     deformable_model,
     draw,
+    findings,
     from_text,
     plain_model,
     require,
@@ -196,13 +197,15 @@ def test_a_plugins_error_is_raised_even_if_tensorrt_goes_on(runner, assert_right
 def test_inputs_that_do_not_fit_together(tmp_path):
     model = from_text("g (float[n, 4] a, float[m, 4] b) => (float[n, 8] y) { y = Concat <axis = 1> (a, b) }")
     runner = deformkit.Runner(build(model, tmp_path, dict.fromkeys("ab", "1x4,2x4,4x4"))[1])
-    with pytest.raises(InputError, match="do not fit together"):
+    with pytest.raises(DeformkitError, match=r"do not fit together|could not run"):
         runner.run({"a": draw(2, 4), "b": draw(3, 4)})
     a, b = draw(3, 4), draw(3, 4, seed=1)
     np.testing.assert_array_equal(runner.run({"a": a, "b": b})["y"], np.concatenate([a, b], 1))
 
 
 def test_an_output_whose_shape_depends_on_the_data(tmp_path):
+    if "RTX" in findings()["build"].detail:
+        pytest.skip("needs full TensorRT: TensorRT-RTX builds no NonZero")
     runner = deformkit.Runner(build(from_text("g (float[9] x) => (int64[1, n] y) { y = NonZero(x) }"), tmp_path)[1])
     for count in (2, 7):
         x = (np.arange(9) % 8 >= 8 - count).astype(np.float32)

@@ -113,7 +113,8 @@ def dynamic_shift_session(tmp_path, options=None):
 def test_a_kernels_error_is_raised_and_the_session_goes_on(mode, tmp_path):
     options = ort.SessionOptions()
     options.execution_mode = mode
-    session = dynamic_shift_session(tmp_path, options)
+    dynamic_shift_session(tmp_path, options)
+    session = dynamic_shift_session(tmp_path, options)  # options can be used again
     with pytest.raises(InputError, match=r"Node TINShift 'y'.*shift"):
         session.run(None, FEED | {"shift": np.zeros((3, 2), np.int32)})
     np.testing.assert_array_equal(session.run(None, FEED)[0], shifted(**FEED))

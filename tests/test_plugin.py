@@ -151,6 +151,9 @@ def test_the_workspace_is_that_of_the_profiles_maximum():
         tensor.desc.dims = (-1, *tensor.max[1:])
         tensor.min = tensor.opt = (1, *tensor.max[1:])
     assert Plugin(host.kernel).get_workspace_size(tensors[:-1], tensors[-1:]) == host.kernel.bind(specs).workspace_size
+    tensors[0].min = (1, 3, *tensors[0].max[2:])
+    with pytest.raises(InputError, match="x must have one channel count"):
+        Plugin(host.kernel).configure_plugin(tensors[:-1], tensors[-1:])
 
 
 def test_after_refused_shapes_nothing_runs_and_the_error_outlives_tensorrts_catch():

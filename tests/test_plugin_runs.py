@@ -72,7 +72,7 @@ def test_every_tactic_and_format(case, dtype, tmp_path, gpu):
     outcome = check_plugin(run, gpu, tolerance(run))
     assert outcome.status == Status.PASSED, outcome.detail
     operator = run.node.kernel.operator
-    assert f"over {(operator.tactic_count + 1) * (1 + operator.channels_last)} tactics" in outcome.detail
+    assert outcome.detail.endswith(f"runs: {(operator.tactic_count + 1) * (1 + operator.channels_last)}")
 
 
 @pytest.mark.parametrize("channels_last", [False, True])

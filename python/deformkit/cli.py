@@ -57,7 +57,7 @@ def demo(
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="Keep the model and the engine here.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Take a small model with all seven operators through export, build and check."""
+    """Export, build and check a model of all seven operators."""
     stdout = sys.stdout
     say = None if as_json else lambda message: print(message, file=stdout, flush=True)
     _run(lambda: deformkit.demo(out, say), as_json)
@@ -116,7 +116,7 @@ def check(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Compare the kernels, the plugins and an engine with onnxruntime."""
+    """Compare kernels, plugins and an engine with onnxruntime."""
     _run(lambda: deformkit.check(model, engine, inputs, parse_options(shape or ()), tolerance), as_json)
 
 

@@ -57,8 +57,9 @@ def load_model(path: PathLike) -> ModelFile:
     try:
         proto = onnx.ModelProto.FromString(read(path))
         model = ir.from_proto(proto)
+        ir.to_proto(model)  # finds damaged names, which protobuf's parser lets through
     except (DecodeError, ir.serde.SerdeError):
-        raise InputError(f"{path} is not an ONNX model, or is cut short. Export it again") from None
+        raise InputError(f"{path} is not an ONNX model, or is damaged or cut short. Export it again") from None
     if not model.graph.outputs:
         raise InputError(f"{path} holds no ONNX graph with an output. Export it again")
     version = model.opset_imports.get(DOMAIN, DOMAIN_VERSION)
@@ -115,7 +116,10 @@ def _validate(model: ir.Model, node: ir.Node) -> CustomNode:
         specs = [_spec(value, entry.axes) for value, entry in zip(inputs, kernel.operator.inputs, strict=False)]
         if len(inputs) > len(specs):
             raise InputError(f"{node.op_type} takes at most {len(specs)} inputs, but got {len(inputs)}")
-        node.outputs[0].dtype = ir.DataType(kernel.check(specs).dtype)
+        dtype = ir.DataType(kernel.check(specs).dtype)
+        if node.outputs[0].dtype not in (None, dtype):
+            raise InputError(f"its output is {dtype}, but the file says {node.outputs[0].dtype}")
+        node.outputs[0].dtype = dtype
     except InputError as error:
         raise InputError(f"Node {_label(node)}: {error}") from None
     return CustomNode(node, kernel, tuple(ir.DataType(spec.dtype) for spec in specs))

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import count
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import WeakSet, WeakValueDictionary
 
 import numpy as np
 import onnx_ir as ir
@@ -75,6 +75,7 @@ class _Unlisted:
 
 _calls: WeakValueDictionary[int, _Call] = WeakValueDictionary()  # each lives as long as its session
 _call_ids = count()
+_registered: WeakSet[ort.SessionOptions] = WeakSet()
 
 
 def _dispatch(*arrays: np.ndarray, call: int) -> tuple[_Unlisted, np.ndarray]:
@@ -166,7 +167,9 @@ class KernelSession(ort.InferenceSession):
             _replace_with_call(call)
         source.model.opset_imports[_CALL_DOMAIN] = 1
         read_weights_beside(source, options)
-        options.register_custom_ops_library(LIBRARY_PATH)
+        if options not in _registered:  # a second registration is an error
+            options.register_custom_ops_library(LIBRARY_PATH)
+            _registered.add(options)
         with callback_errors.Watch(), translated_errors(source.path):  # constant folding may run a kernel
             super().__init__(source.serialize(function_bodies=False), options, providers or ["CPUExecutionProvider"])
 

@@ -38,7 +38,7 @@ def load_inputs(inputs: PathLike | Mapping[str, Any] | None, source: ModelFile) 
 def _read_npz(path: PathLike) -> dict[str, np.ndarray]:
     try:
         archive = np.load(path, allow_pickle=False)
-        if not isinstance(archive, Mapping):
+        if not isinstance(archive, np.lib.npyio.NpzFile):
             raise ValueError
         with archive:
             return dict(archive)
@@ -48,14 +48,14 @@ def _read_npz(path: PathLike) -> dict[str, np.ndarray]:
         raise InputError(f"{path} must hold plain arrays, as numpy.savez(path, NAME=array) writes them") from None
 
 
-def _dtype(value: ir.Value) -> ir.DataType:
+def numeric_dtype(value: ir.Value) -> ir.DataType:
     if not isinstance(value.type, ir.TensorType) or value.type.dtype == ir.DataType.STRING:
-        raise InputError(f"Input {value.name!r} is not a tensor of numbers, so it can't be checked")
+        raise InputError(f"{value.name!r} is not a tensor of numbers, so it can't be checked")
     return value.type.dtype
 
 
 def _convert(name: str, array: np.ndarray, value: ir.Value) -> np.ndarray:
-    dtype = _dtype(value)
+    dtype = numeric_dtype(value)
     if dtype == ir.DataType.BFLOAT16 and array.dtype.str == "|V2":  # how numpy saves it
         array = array.view(dtype.numpy())
     if array.dtype == dtype.numpy() or array.dtype.kind in "biuf":
@@ -99,8 +99,9 @@ def generate(source: ModelFile, sample: Sample, given: Mapping[str, np.ndarray])
 
 
 def _draw(value: ir.Value, shape: Shape, random: np.random.Generator) -> np.ndarray:
-    dtype = _dtype(value)
+    dtype = numeric_dtype(value)
     uses = [_operator_input(node, index) for node, index in value.uses()]
+    array: np.ndarray
     if dtype.is_floating_point():
         array = random.standard_normal(shape, np.float32)
     elif dtype == ir.DataType.BOOL or all(use and use.role == Role.SELECTOR for use in uses):

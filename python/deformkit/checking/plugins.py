@@ -31,4 +31,4 @@ def check_plugin(run: NodeRun, gpu: Gpu, tolerance: float) -> Outcome:
                     return outcome._replace(detail=f"tactic {tactic}, {layout}: {outcome.detail}")
                 outcomes.append(outcome)
     worst = max(outcomes, key=lambda outcome: outcome.relative_error or 0.0)
-    return worst._replace(detail=f"{worst.detail}, over {len(outcomes)} tactics and layouts")
+    return worst._replace(detail=f"{worst.detail}, runs: {len(outcomes)}")

@@ -47,7 +47,7 @@ def _widen_model(model: ir.Model) -> None:
             value.const_value = ir.Tensor(_widen(value.const_value.numpy()), name=value.name)
         if value.dtype == _BFLOAT16:
             value.type = ir.TensorType(ir.DataType.FLOAT)
-    for graph in (model.graph, *model.functions.values()):
+    for graph in (model.graph, *(function.graph for function in model.functions.values())):
         for node in graph.all_nodes():
             for name, item in list(node.attributes.items()):
                 if item.type == ir.AttributeType.TENSOR and not item.is_ref() and item.value.dtype == _BFLOAT16:

@@ -89,7 +89,9 @@ class CheckReport:
     def __str__(self) -> str:
         count = sum(comparison.status == Status.PASSED for comparison in self.comparisons)
         failures = sum(comparison.status == Status.FAILED for comparison in self.comparisons)
-        unrun = "" if self.stage_status(Stage.ENGINE) == Status.PASSED else " No engine was run."
+        left_out = {row.subject for row in self.comparisons if row.subject and row.status == Status.NOT_RUN}
+        unrun = f" Not compared in full: {', '.join(sorted(left_out))}." if left_out else ""
+        unrun += "" if self.stage_status(Stage.ENGINE) == Status.PASSED else " No engine was run."
         verdicts = {
             0: f"PASSED: all {count} comparisons agreed.{unrun}",
             1: f"FAILED: {failures} of {count + failures} comparisons.",

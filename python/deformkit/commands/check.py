@@ -8,7 +8,7 @@ import numpy as np
 
 from deformkit import files
 from deformkit.checking.compare import Outcome, compare, model_tolerance, node_tolerance
-from deformkit.checking.inputs import Sample, generate, load_inputs, plan_samples
+from deformkit.checking.inputs import Sample, generate, load_inputs, numeric_dtype, plan_samples
 from deformkit.checking.reference import Bodies, Kernels, NodeRun, dtypes_in
 from deformkit.checking.report import CheckReport, Comparison, Stage
 from deformkit.errors import InputError, MachineError
@@ -38,6 +38,8 @@ def check(
     source = load_model(model)
     if not source.custom_nodes and engine is None:
         raise InputError(f"{model} has none of deformkit's nodes, so there is nothing to compare. Pass --engine")
+    for output in source.model.graph.outputs:
+        numeric_dtype(output)
     given = load_inputs(inputs, source)
     profiles = as_profiles(shapes)
     checker = _Checker(source, CheckReport(str(model), None if engine is None else str(engine)), tolerance)
@@ -81,10 +83,10 @@ class _Checker:
         return runner
 
     def run(self, samples: list[Sample], given: _Arrays, runner: "Runner | None") -> CheckReport:
+        bodies, check_plugin = None, None
         if self.source.custom_nodes:
             bodies, check_plugin = Bodies(self.source), self._open_plugins()
         else:
-            bodies = check_plugin = None
             for stage in (Stage.BODIES, Stage.PLUGINS):
                 self.report.skip(stage, "The model has none of deformkit's nodes")
         kernels = Kernels(self.source)

@@ -39,9 +39,6 @@ def supports(operator: Operator, descs: Sequence[Any], position: int, input_coun
     gains = operator.channels_last if is_output else operator.inputs[position].channels_last
     if not gains or desc.format != CHANNELS_LAST.get(desc.type) or len(desc.dims) != 4:
         return False
-    # With a dynamic channel count, the layout at the profile's maximum would not vouch for the workspace of others.
     channels = desc.dims[1]
-    if channels < 0:
-        return False
     # TensorRT expects zeros in an output's padding lanes, and the kernels do not write them.
-    return not is_output or channels % _LANES[desc.format] == 0
+    return not is_output or (channels >= 0 and channels % _LANES[desc.format] == 0)

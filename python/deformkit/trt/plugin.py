@@ -1,5 +1,6 @@
 """One IPluginV3, and one creator, for every operator in the table."""
 
+import ctypes
 from collections.abc import Callable, Sequence
 from functools import cache, partial, wraps
 from typing import Any, ParamSpec, TypeVar
@@ -35,7 +36,7 @@ class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPl
 
     def __init__(self, kernel: Kernel, tactic: int = 0) -> None:
         for interface in Plugin.__bases__:
-            interface.__init__(self)  # type: ignore[misc]
+            interface.__init__(self)
         self.plugin_name = kernel.operator.name
         self.plugin_namespace = PLUGIN_NAMESPACE
         self.plugin_version = PLUGIN_VERSION
@@ -47,6 +48,7 @@ class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPl
         self._tactic = tactic
         self._bound: BoundKernel | None = None
         self._bound_for: list[Any] = []
+        self._fields: fields.Fields | None = None
 
     def get_capability_interface(self, capability: Any) -> "Plugin":
         return self
@@ -55,8 +57,10 @@ class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPl
         return Plugin(self.kernel, self._tactic)
 
     def destroy(self) -> None:
-        # The bindings keep a reference for each capability they asked for, so this object is never collected.
-        vars(self).clear()
+        # TensorRT is deleting the C++ half. The bindings now drop a reference, and if that were the last one Python
+        # would delete it again. So the object stays for good, as an empty shell.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+        self.__dict__.clear()
 
     @_reporting
     def get_output_data_types(self, input_types: Sequence[Any]) -> list[Any]:
@@ -77,6 +81,13 @@ class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPl
 
     @_reporting
     def get_workspace_size(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> int:
+        for tensor, entry in zip(inputs, self.kernel.operator.inputs, strict=False):
+            # Fewer channels may need more workspace, where a smaller batch or map never does.
+            if entry.channels_last and tensor.min[1] != tensor.max[1]:
+                raise InputError(
+                    f"{self.plugin_name}: {entry.name} must have one channel count throughout a profile, "
+                    f"but has from {tensor.min[1]} to {tensor.max[1]}. Give each count a profile of its own"
+                )
         specs = [formats.spec_of(tensor.desc, tensor.max) for tensor in inputs]
         strides = formats.spec_of(outputs[0].desc, outputs[0].max).strides
         try:
@@ -89,7 +100,7 @@ class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPl
 
     @_reporting
     def get_fields_to_serialize(self) -> Any:
-        if "_fields" not in vars(self):
+        if self._fields is None:
             self._fields = fields.serialized_fields(self.kernel)
         return self._fields.collection
 

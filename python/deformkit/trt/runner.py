@@ -161,12 +161,13 @@ class Runner:
             self._stream.synchronize()
             if not context.set_optimization_profile_async(fitting[0], self._stream.handle):
                 raise MachineError(watch.explain(f"TensorRT could not switch to profile {fitting[0]}:"))
-        accepted = all(context.set_input_shape(name, shape) for name, shape in shapes.items())
-        dims = {name: context.get_tensor_shape(name) for name in self.engine.outputs}
-        # A shape that TensorRT can't compute has the rank -1, which `len` refuses.
-        if not accepted or any(shape.__len__() < 0 for shape in dims.values()):
+        try:
+            accepted = all(context.set_input_shape(*item) for item in shapes.items()) and not context.infer_shapes()
+        except RuntimeError:  # how infer_shapes reports a contradiction
+            accepted = False
+        if not accepted:
             raise InputError(watch.explain(f"The input shapes {described} do not fit together in this engine:"))
-        self._output_shapes = {name: tuple(shape) for name, shape in dims.items()}
+        self._output_shapes = {name: tuple(context.get_tensor_shape(name)) for name in self.engine.outputs}
         for name, shape in self._output_shapes.items():
             if -1 in shape:
                 context.set_output_allocator(name, self._buffers)
