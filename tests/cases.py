@@ -267,7 +267,7 @@ def psa_mask(name, batch, size, mask_size):
 
 PYRAMID = [(9, 14), (5, 7), (3, 4), (2, 2)]
 
-# Each operator's first case is an ordinary one. A case whose tensors hold no element has "empty" in its id.
+# Each operator's first case is an ordinary one. A case with a tensor of no elements has "empty" in its id.
 CASES = [
     dcnv4("basic", (2, 9, 11, 64), 4),
     dcnv4("tiles", (3, 17, 23, 128), 4, offset_scale=2.0),
@@ -311,6 +311,7 @@ CASES = [
     *attention("wild_locations_general", 2, 19, 2, 3, PYRAMID[:2], 3, wild=True),
     *attention("large_values", 1, 9, 2, 32, PYRAMID[:2], 4, large=True),
     *attention("empty", 0, 5, 2, 8, PYRAMID, 4),
+    *attention("empty_points", 2, 5, 2, 8, PYRAMID, 0),
     *attention("empty_queries", 2, 0, 2, 8, PYRAMID, 4),
     deform_conv("basic", (2, 64, 9, 11), 64),
     deform_conv("v1", (2, 64, 9, 11), 128, inputs=3),
@@ -340,6 +341,7 @@ CASES = [
     deform_conv("wild_offsets_general", (2, 3, 9, 11), 5, offsets="wild", inputs=3),
     deform_conv("large_values", (1, 64, 7, 8), 16, 1, padding=0, inputs=3, offsets="whole", large=True),
     deform_conv("empty", (0, 8, 5, 6), 4),
+    deform_conv("empty_channels", (2, 0, 5, 6), 4),
     masked_conv("basic", (2, 64, 9, 11), 80),
     masked_conv("tiles", (3, 128, 19, 21), 136, density=0.6),
     masked_conv("sparse", (3, 64, 47, 53), 4, density=0.02),
@@ -367,6 +369,7 @@ CASES = [
     tin_shift("extreme_int32", (3, 4, 8, 9), 4, extreme=True),
     tin_shift("extreme_int64", (3, 4, 8, 16), 4, torch.int64, extreme=True),
     tin_shift("empty", (0, 4, 8, 6), 2),
+    tin_shift("empty_channels", (2, 4, 0, 6), 0),
     tin_shift("empty_frames", (2, 0, 8, 6), 2),
     *psa_mask("basic", 2, (5, 6), (9, 11)),
     *psa_mask("even", 2, (8, 8), (4, 4)),

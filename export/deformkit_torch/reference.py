@@ -31,6 +31,9 @@ class _TorchBackend:
     def integer(self, array: Tensor) -> Tensor:
         return array.long()
 
+    def at_least_one(self, count: int) -> int:
+        return torch.sym_max(count, 1)
+
     def append_zero_row(self, matrix: Tensor) -> Tensor:
         return torch.cat([matrix, matrix.new_zeros(1, matrix.shape[1])])
 

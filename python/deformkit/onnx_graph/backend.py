@@ -96,7 +96,8 @@ class OnnxBackend:
         return self.node(op_type, BOOLEAN, *(self.convert(operand, dtype) for operand in operands))
 
     def _integers(self, *numbers: int) -> Symbol:
-        return self.node("Constant", INTEGER, value_ints=list(numbers))
+        # Older onnxruntimes infer the wrong shape for a function's `value_ints`.
+        return self.node("Constant", INTEGER, value=ir.tensor(numbers, INTEGER))
 
     def shape(self, operand: Symbol) -> tuple[Symbol, ...]:
         assert operand.rank is not None, "only the operator's inputs have a known rank"
@@ -105,6 +106,9 @@ class OnnxBackend:
 
     def integer(self, array: Operand) -> Symbol:
         return self.convert(array, INTEGER)
+
+    def at_least_one(self, count: Symbol) -> Symbol:
+        return self.arithmetic("Max", count, 1)
 
     def append_zero_row(self, matrix: Symbol) -> Symbol:
         return self.node("Pad", matrix.dtype, matrix, self._integers(0, 0, 1, 0))

@@ -13,13 +13,16 @@ Array = Any
 
 
 class Backend(Protocol):
-    """The array operations that the formulas use. They mean what numpy's namesakes mean."""
+    """The array operations that the formulas use. Those without a docstring mean what they do in numpy or torch."""
 
     def shape(self, operand: Array) -> tuple[Array, ...]:
         """The extents of one of the operator's inputs."""
 
     def integer(self, array: Array) -> Array:
         """Converts to int64."""
+
+    def at_least_one(self, count: Array) -> Array:
+        """Makes a count that is zero for empty tensors safe to divide by."""
 
     def append_zero_row(self, matrix: Array) -> Array: ...
     def arange(self, count: Array) -> Array: ...
@@ -167,7 +170,7 @@ def flash_deform_attn(
     _, queries, _, packed_width = op.shape(sampling_loc_attn)
     points = packed_width // 3
     point = op.arange(points)
-    level = point // (points // op.shape(spatial_shapes)[0])
+    level = point * op.shape(spatial_shapes)[0] // op.at_least_one(points)
     location = op.take(sampling_loc_attn, 2 * point + 1, 3), op.take(sampling_loc_attn, 2 * point, 3)
     weight = op.softmax(op.take(sampling_loc_attn, 2 * points + point, 3), 3)
     return _attend(op, value, spatial_shapes, level_start_index, level, location, weight, queries)
@@ -207,7 +210,7 @@ def _convolve(
     """A grouped convolution that gets its taps from `read(planes, y, x)`, at the regular grid's positions."""
     batch, channels, height, width = op.shape(x)
     out_channels, group_channels, kernel_height, kernel_width = op.shape(weight)
-    groups, points = channels // group_channels, kernel_height * kernel_width
+    groups, points = op.at_least_one(channels // op.at_least_one(group_channels)), kernel_height * kernel_width
     pixels, depth = batch * output_size[0] * output_size[1], points * group_channels
 
     point = op.expand_dims(op.arange(points), 1)
@@ -265,7 +268,9 @@ def tin_shift(op: Backend, x: Array, shift: Array) -> Array:
     # Each channel group of a clip is a plane one pixel wide, with a row for each frame.
     rows = batch * frames * groups
     first_row = op.expand_dims(op.arange(batch), 1, 2) * (frames * groups) + op.arange(groups)
-    planes = _Planes(op, op.reshape(x, rows, channels // groups * pixels), rows, first_row, groups, (frames, 1))
+    planes = _Planes(
+        op, op.reshape(x, rows, channels // op.at_least_one(groups) * pixels), rows, first_row, groups, (frames, 1)
+    )
     source = op.expand_dims(op.arange(frames), 1) - op.expand_dims(shift, 1)
     return op.reshape(planes.pixel(source, op.arange(1)), batch, frames, channels, pixels)
 
