@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <cstring>
 
 #include "core/deformkit.h"
 
@@ -73,6 +74,13 @@ struct Indices {
 
   DK_INLINE int64_t operator[](int64_t i) const {
     return wide ? static_cast<const int64_t*>(data)[i] : static_cast<const int32_t*>(data)[i];
+  }
+
+  // For an entry that is known to fit. Both CPUs and GPUs are little-endian.
+  DK_INLINE int low_word(unsigned i) const {
+    int word;
+    memcpy(&word, __builtin_assume_aligned(static_cast<const int*>(data) + (i << wide), 4), sizeof word);
+    return word;
   }
 };
 

@@ -1,0 +1,14 @@
+cmake_minimum_required(VERSION 3.25)
+project(deformkit LANGUAGES CXX)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "The build type" FORCE)
+endif()
+if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+  # 8.x, Hopper with its own instructions, and both kinds of Blackwell. The driver compiles the PTX for any other.
+  set(CMAKE_CUDA_ARCHITECTURES "80;90a-real;100-real;120-real" CACHE STRING "The GPUs to compile for")
+endif()
+
+include(cmake/Dependencies.cmake)
+enable_language(CUDA)
+add_subdirectory(plugins)

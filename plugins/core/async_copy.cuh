@@ -1,0 +1,16 @@
+#pragma once
+
+#include <cuda_pipeline.h>
+
+#include <cute/arch/copy_sm80.hpp>
+
+namespace dk {
+
+// Starts copying 16 bytes to shared memory, past L1. Unless `real`, it reads nothing and writes zeros.
+__device__ __forceinline__ void copy_vector_async(void* to, const void* from, bool real) {
+  using Vector = cute::uint128_t;
+  cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<Vector>::copy(*static_cast<const Vector*>(from), *static_cast<Vector*>(to),
+                                                      real);
+}
+
+}  // namespace dk

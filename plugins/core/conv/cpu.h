@@ -1,0 +1,84 @@
+#pragma once
+
+#include <memory>
+
+#include "core/conv/matmul.h"
+#include "core/conv/problem.h"
+#include "core/gather/cpu.h"
+
+namespace dk {
+
+using FloatBuffer = std::unique_ptr<float[]>;
+
+inline FloatBuffer float_buffer(int64_t size) { return std::make_unique_for_overwrite<float[]>(size); }
+
+template <class T>
+FloatBuffer to_channels_last(const Tensor& tensor, const dk_thread_pool& pool) {
+  FloatBuffer packed = float_buffer(tensor.size());
+  const int64_t channels = tensor.shape[1], height = tensor.shape[2], width = tensor.shape[3];
+  parallel_for(pool, tensor.shape[0] * height, grain_for(channels * width), [&](int64_t begin, int64_t end) {
+    constexpr int64_t kBlock = 16;  // channels that fill a cache line
+    for (int64_t row = begin; row < end; ++row)
+      for (int64_t block = 0; block < channels; block += kBlock)
+        for (int64_t x = 0; x < width; ++x) {
+          const T* from = tensor.as<T>() + tensor.at(row / height, 0, row % height, x);
+          for (int64_t c = block; c < std::min(block + kBlock, channels); ++c)
+            packed[(row * width + x) * channels + c] = float(from[c * tensor.strides[1]]);
+        }
+  });
+  return packed;
+}
+
+// Writes one group's row of samples, tap by tap.
+template <class T, class Source>
+DK_VECTORIZED void gather_row(const ConvProblem& problem, const Source& source, const float* x, OutputPixel pixel,
+                              int group, float* row) {
+  const int channels = int(problem.x.shape[1]), per_offset = channels / problem.offset_groups;
+  const int first = group * problem.group_inputs(), last = first + problem.group_inputs();
+  const auto reader = source.template reader<T>(pixel);
+  for (int tap = 0; tap < problem.window.taps(); ++tap)
+    for (int channel = first, run; channel < last; channel += run, row += run) {
+      run = std::min(last - channel, per_offset - channel % per_offset);
+      const Displacement moved = reader.decode(reader.read(channel / per_offset * problem.window.taps() + tap));
+      const Sample sample = problem.sample(pixel, tap, moved);
+      const WeightedWindow window =
+          weighted_window(sample, moved.modulation, x + channel, channels, problem.x.shape[3]);
+      if (!sample.inside)
+        std::fill_n(row, run, 0 * moved.modulation);
+      else if (Source::kCorners == 1)
+        std::copy_n(window.corners[0], run, row);
+      else
+        sum_windows(&window, 1, run, row);
+    }
+}
+
+// Computes the output pixels pixel_index(0) to pixel_index(count - 1).
+template <class T, class Source, class PixelIndex>
+void conv_cpu(const ConvProblem& problem, const Source& source, int64_t count, PixelIndex pixel_index,
+              const dk_thread_pool& pool) {
+  if (count == 0) return;
+  constexpr int64_t kRows = 144;
+  const FloatBuffer x = to_channels_last<T>(problem.x, pool), weight = to_channels_last<T>(problem.weight, pool);
+  const int64_t depth = int64_t{problem.window.taps()} * problem.group_inputs(), columns = problem.group_outputs();
+  parallel_for(pool, count, kRows, [&](int64_t begin, int64_t end) {
+    const int64_t rows = end - begin;
+    const FloatBuffer samples = float_buffer(rows * depth), product = float_buffer(rows * columns);
+    int64_t offsets[kRows];
+    for (int group = 0; group < problem.groups; ++group) {
+      for (int64_t row = 0; row < rows; ++row) {
+        const OutputPixel pixel = problem.output_pixel(pixel_index(begin + row));
+        offsets[row] = problem.output_offset(pixel);
+        gather_row<T>(problem, source, x.get(), pixel, group, samples.get() + row * depth);
+      }
+      fastest_matmul()(weight.get() + group * columns * depth, samples.get(), product.get(), columns, rows, depth);
+      for (int64_t column = 0; column < columns; ++column) {
+        const int64_t channel = group * columns + column;
+        const float bias = problem.bias.present() ? float(problem.bias.as<T>()[channel]) : 0;
+        T* output = problem.output.as<T>() + channel * problem.output.strides[1];
+        for (int64_t row = 0; row < rows; ++row) output[offsets[row]] = T(product[column * rows + row] + bias);
+      }
+    }
+  });
+}
+
+}  // namespace dk

@@ -1,0 +1,59 @@
+// Writes rows of a convolution's output, in whichever layout it has.
+#pragma once
+
+#include "core/conv/plan.h"
+#include "core/pack.cuh"
+
+namespace dk {
+
+struct RowOctet {
+  int row, column;
+};
+
+// Numbers the octets of a block of rows so that neighbouring threads write neighbouring memory.
+__device__ __forceinline__ RowOctet row_octet(const ConvProblem& problem, unsigned index, unsigned rows,
+                                              unsigned octets) {
+  if (problem.output.strides[1] == 1) return {int(index / octets), int(index % octets) * kOctet};
+  return {int(index % rows), int(index / rows) * kOctet};
+}
+
+// Writes the first `count` of eight channels.
+template <class T>
+__device__ __forceinline__ void store_octet(const ConvProblem& problem, const ConvPlan& plan, int64_t row_offset,
+                                            int channel, int count, const Pack<float, kOctet>& sums) {
+  if (row_offset < 0 || count <= 0) return;
+  const int64_t stride = problem.output.strides[1];
+  T* first = problem.output.as<T>() + row_offset + channel * stride;
+  const auto values = narrow<T, kOctet>(sums.values);
+  if (plan.vector_output) {
+    *reinterpret_cast<Pack<T, kOctet>*>(first) = values;
+  } else {
+#pragma unroll
+    for (int i = 0; i < kOctet; ++i)
+      if (i < count) first[i * stride] = values[i];
+  }
+}
+
+struct Tiling {
+  int rows, columns;  // of a tile
+  int resident_blocks;
+  cutlass::FastDivmod group_tiles, all_tiles;  // across one weight group's outputs, and across all
+
+  struct Place {
+    int first_row, group, first_channel, channels;
+  };
+
+  __device__ __forceinline__ Place place(const ConvProblem& problem, int tile) const {
+    int down, across, group, within;
+    all_tiles(down, across, tile);
+    group_tiles(group, within, across);
+    const int outputs = problem.group_outputs();
+    return {down * rows, group, group * outputs + within * columns, min(columns, outputs - within * columns)};
+  }
+};
+
+// Adds the partial sums of split tiles, in a fixed order.
+void add_partials(const ConvProblem& problem, const ConvPlan& plan, const Tiling& tiling, int64_t most_tiles,
+                  const Launch& launch);
+
+}  // namespace dk

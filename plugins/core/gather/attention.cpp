@@ -1,0 +1,58 @@
+#include "core/gather/attention.h"
+
+#include "core/gather/cpu.h"
+
+namespace dk {
+namespace {
+
+struct HostGeometry {
+  LevelTable levels;
+  std::vector<int> level_of_point;
+
+  DK_INLINE Pair origin(int) const { return {}; }
+  DK_INLINE PlacedSample place(Pair, int point, float x, float y) const {
+    return levels.place(level_of_point[point], x, y);
+  }
+};
+
+void check_levels(const LevelTable& levels, int pixels) {
+  int64_t total = 0;
+  for (int level = 0; level < levels.count; ++level) {
+    const int64_t area = levels.area_within(level, pixels);
+    require(area >= 0, "spatial_shapes and level_start_index put level ", level, " (", levels.shapes[2 * level], " x ",
+            levels.shapes[2 * level + 1], " from row ", levels.starts[level], ") outside value's S = ", pixels,
+            " rows");
+    total += area;
+  }
+  require(total == pixels, "spatial_shapes holds ", total, " pixels in all, but value has S = ", pixels);
+}
+
+}  // namespace
+
+std::vector<dk_input> attention_inputs(std::vector<dk_input> point_inputs) {
+  point_inputs.insert(point_inputs.begin(), {{"value", "N S M D", DK_VALUE, 0},
+                                             {"spatial_shapes", "L 2", DK_INDEX, 0},
+                                             {"level_start_index", "L", DK_INDEX, 0}});
+  return point_inputs;
+}
+
+void check_attention(const Call& call, int64_t points) {
+  require(call.inputs[0].shape[1] < kMaxPlane && call.output.shape[1] < kMaxPlane, "S and Q must be below ", kMaxPlane,
+          ", but are ", call.inputs[0].shape[1], " and ", call.output.shape[1]);
+  check_gather_extent("channels", call.output.shape[2]);
+  check_gather_extent("levels", call.inputs[1].shape[0]);
+  check_gather_extent("points for one query", points * std::max<int64_t>(call.inputs[0].shape[2], 1));
+}
+
+void attention_cpu(const Attention& attention, const dk_thread_pool& pool) {
+  const auto& [problem, levels, point_ends] = attention;
+  check_levels(levels, problem.pixels);
+  HostGeometry geometry{levels, {}};
+  for (int level = 0; level < levels.count; ++level) {
+    const int end = point_ends.empty() ? problem.points / levels.count * (level + 1) : point_ends[level];
+    geometry.level_of_point.resize(end, level);
+  }
+  gather_cpu(problem, geometry, pool);
+}
+
+}  // namespace dk

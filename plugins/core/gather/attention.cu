@@ -1,0 +1,81 @@
+#include "core/gather/attention.h"
+#include "core/gather/kernel.cuh"
+
+namespace dk {
+namespace {
+
+// Unequal point counts travel as kernel parameters. More of them than this go through the workspace.
+struct PointEnds {
+  static constexpr int kCapacity = 16;
+  int values[kCapacity];
+
+  PointEnds(const std::vector<int>& ends, size_t first) : values{} {
+    std::copy_n(ends.begin() + first, std::min<size_t>(kCapacity, ends.size() - first), values);
+  }
+};
+
+__global__ void store_point_ends(const __grid_constant__ PointEnds ends, int* destination) {
+  destination[threadIdx.x] = ends.values[threadIdx.x];
+}
+
+struct DeviceGeometry {
+  static constexpr bool kOnePlane = false;
+  LevelTable levels;
+  int pixels;
+  bool queries_are_pixels, equal_counts;
+  cutlass::FastDivmod level_points;
+  PointEnds few_ends;
+  const int* many_ends;
+
+  // In an encoder, query i is pixel i and samples its own surroundings. Elsewhere the new order does no harm.
+  __device__ __forceinline__ bool arrange(int rank, Query& query) const {
+    int64_t total = 0;
+    bool valid = true;
+    Pair plane{};
+    int first = 0;
+#pragma unroll 4
+    for (int level = 0; level < levels.count; ++level) {
+      const int64_t area = levels.area_within(level, pixels);
+      valid &= area >= 0;
+      if (rank >= total) plane = levels.plane(level), first = int(total);
+      total += area;
+    }
+    valid &= total == pixels;
+    if (valid && queries_are_pixels) {
+      const Pair pixel = pixel_in_strips(rank - first, plane);
+      query.index = first + pixel.h * plane.w + pixel.w;
+    }
+    return valid;
+  }
+
+  __device__ __forceinline__ PlacedSample place(Pair, int point, float x, float y) const {
+    int level = 0;
+    if (equal_counts)
+      level = level_points.div(point);
+    else
+      while (point >= (many_ends ? many_ends[level] : few_ends.values[level])) ++level;
+    return levels.place(level, x, y);
+  }
+};
+
+}  // namespace
+
+size_t attention_workspace_size(const Attention& attention) {
+  const size_t count = attention.point_ends.size();
+  return count > PointEnds::kCapacity ? ceil_div(count, PointEnds::kCapacity) * sizeof(PointEnds) : 0;
+}
+
+void attention_cuda(const Attention& attention, const Launch& launch) {
+  const auto& [problem, levels, ends] = attention;
+  int* many_ends = attention_workspace_size(attention) ? reinterpret_cast<int*>(launch.workspace) : nullptr;
+  for (size_t first = 0; many_ends && first < ends.size(); first += PointEnds::kCapacity)
+    launch_kernel(store_point_ends, {1, PointEnds::kCapacity}, launch.stream, PointEnds(ends, first),
+                  many_ends + first);
+  const bool encoder = problem.queries == problem.pixels;
+  const DeviceGeometry geometry{
+      levels,    problem.pixels, encoder, ends.empty(), divisor(problem.points / std::max(levels.count, 1)),
+      {ends, 0}, many_ends};
+  gather_cuda(problem, geometry, encoder, launch);
+}
+
+}  // namespace dk

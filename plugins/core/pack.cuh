@@ -1,0 +1,104 @@
+#pragma once
+
+#include <type_traits>
+
+#include "core/floats.h"
+
+namespace dk {
+
+// Elements that are loaded, stored and shuffled as one.
+template <class T, int N>
+struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
+  T values[N];
+
+  __device__ __forceinline__ T& operator[](int i) { return values[i]; }
+  __device__ __forceinline__ const T& operator[](int i) const { return values[i]; }
+};
+
+template <class Value>
+using Words = Pack<unsigned, sizeof(Value) / 4>;
+
+template <int kBytes>
+using Bits =
+    std::conditional_t<kBytes == 16, uint4,
+                       std::conditional_t<kBytes == 8, uint2, std::conditional_t<kBytes == 4, unsigned, uint16_t>>>;
+
+template <class T>
+using Twin = std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162>;
+
+template <class Value>
+__device__ __forceinline__ Value load_constant(const void* address) {
+  return as_bits<Value>(__ldg(static_cast<const Bits<sizeof(Value)>*>(address)));
+}
+
+// Stops the compiler from taking a sum apart and adding its terms again for every load.
+__device__ __forceinline__ const char* opaque(const char* address) {
+  asm("" : "+l"(address));
+  return address;
+}
+
+template <int kLanes, class Value>
+__device__ __forceinline__ Value shuffle(const Value& value, int lane) {
+  if constexpr (kLanes == 1) return value;
+  auto words = as_bits<Words<Value>>(value);
+#pragma unroll
+  for (unsigned& word : words.values) word = __shfl_sync(~0u, word, lane, kLanes);
+  return as_bits<Value>(words);
+}
+
+template <class T, int N>
+__device__ __forceinline__ Pack<T, N> narrow(const float* values) {
+  Pack<T, N> pack;
+  if constexpr (sizeof(T) == 2 && N % 2 == 0) {
+    Pack<Twin<T>, N / 2> twins;
+#pragma unroll
+    for (int i = 0; i < N / 2; ++i) {
+      if constexpr (std::is_same_v<T, __half>)
+        twins[i] = __floats2half2_rn(values[2 * i], values[2 * i + 1]);
+      else
+        twins[i] = __floats2bfloat162_rn(values[2 * i], values[2 * i + 1]);
+    }
+    pack = as_bits<Pack<T, N>>(twins);
+  } else {
+#pragma unroll
+    for (int i = 0; i < N; ++i) pack[i] = T(values[i]);
+  }
+  return pack;
+}
+
+template <class T, int N>
+__device__ __forceinline__ bool any_bit(const Pack<T, N>& pack) {
+  unsigned bits = 0;
+#pragma unroll
+  for (unsigned word : as_bits<Words<Pack<T, N>>>(pack).values) bits |= word;
+  return bits;
+}
+
+// The weighted sum of four corners, in the weights' type W. Pairs of halves take one instruction.
+template <class T, int N, class W>
+__device__ __forceinline__ Pack<W, N> blend(const Pack<T, N> (&corners)[4], const Pack<W, 4>& weights) {
+  if constexpr (sizeof(W) == 2) {
+    using Twins = Pack<Twin<T>, N / 2>;
+    const auto pairs = as_bits<Pack<Twin<T>, 2>>(weights);
+    Twins sum;
+#pragma unroll
+    for (int k = 0; k < 4; ++k) {
+      const T weight = k % 2 ? pairs[k / 2].y : pairs[k / 2].x;
+      const Twin<T> twice(weight, weight);
+      const auto corner = as_bits<Twins>(corners[k]);
+#pragma unroll
+      for (int i = 0; i < N / 2; ++i) sum[i] = k ? __hfma2(twice, corner[i], sum[i]) : __hmul2(twice, corner[i]);
+    }
+    return as_bits<Pack<W, N>>(sum);
+  } else {
+    Pack<W, N> sum;
+#pragma unroll
+    for (int k = 0; k < 4; ++k)
+#pragma unroll
+      for (int i = 0; i < N; ++i)
+        sum[i] = k ? fmaf(weights[k], corners[k][i], sum[i]) : weights[k] * float(corners[k][i]);
+    return sum;
+  }
+}
+
+}  // namespace dk

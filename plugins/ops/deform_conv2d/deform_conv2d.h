@@ -1,0 +1,74 @@
+#pragma once
+
+#include "core/conv/problem.h"
+
+namespace dk {
+
+struct DeformSource {
+  static constexpr int kCorners = 4;
+  Tensor offset, mask;
+
+  explicit DeformSource(const Call& call) : offset(call.inputs[1]), mask(call.inputs[4]) {}
+
+  DeformSource images(int64_t first, int64_t count) const {
+    DeformSource part = *this;
+    part.offset = offset.images(first, count);
+    part.mask = mask.images(first, count);
+    return part;
+  }
+
+  // One output pixel's channels of a coordinate tensor.
+  template <class T>
+  struct Channels {
+    const char* first;
+    int64_t step;
+    bool is_float32;
+
+    DK_INLINE Channels(const Tensor& tensor, OutputPixel pixel)
+        : is_float32(tensor.dtype == DK_FLOAT32 || !tensor.present()) {
+      const int bytes = is_float32 ? 4 : 2;
+      first = tensor.as<char>() + tensor.at(pixel.image, 0, pixel.position.h, pixel.position.w) * bytes;
+      step = tensor.strides[1] * bytes;
+    }
+
+    DK_INLINE unsigned bits(unsigned channel) const {
+      return Coordinates<T>{first + channel * step, is_float32}.bits(0);
+    }
+    DK_INLINE float decode(unsigned bits) const { return Coordinates<T>{first, is_float32}.decode(bits); }
+  };
+
+  template <class T>
+  struct Reader {
+    Channels<T> offset, mask;
+
+    struct Bits {
+      unsigned dy, dx, modulation;
+    };
+
+    DK_INLINE unsigned modulation_bits(int point) const {
+      return mask.first ? mask.bits(point) : as_bits<unsigned>(1.0f);
+    }
+    DK_INLINE Bits read(int point) const {
+      return {offset.bits(2 * point), offset.bits(2 * point + 1), modulation_bits(point)};
+    }
+    DK_INLINE Displacement decode(Bits bits) const {
+      return {offset.decode(bits.dy), offset.decode(bits.dx), mask.decode(bits.modulation)};
+    }
+  };
+
+  template <class T>
+  DK_INLINE Reader<T> reader(OutputPixel pixel) const {
+    return {{offset, pixel}, {mask, pixel}};
+  }
+};
+
+inline ConvProblem deform_conv_problem(const Call& call) {
+  ConvProblem problem(call);
+  problem.offset_groups = int(call.inputs[1].shape[1] / (2 * problem.window.taps()));
+  return problem;
+}
+
+void deform_conv_cuda(const Call& call, const Launch& launch);
+size_t deform_conv_workspace_size(const Call& call);
+
+}  // namespace dk
