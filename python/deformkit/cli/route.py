@@ -1,55 +1,15 @@
-"""The command line. Each command is a few lines over the Python function of the same name."""
+"""The commands that take a model to a checked engine."""
 
-import json
 import sys
-from collections.abc import Callable
-from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 import deformkit
-from deformkit.errors import DeformkitError, InputError, MachineError
+from deformkit.cli.base import Json, Model, Output, ShapeOptions, app, run
+from deformkit.errors import InputError
 from deformkit.shapes import parse_options
-
-app = typer.Typer(
-    help="Take a PyTorch model with deformable operators to ONNX and TensorRT, and check the numbers.",
-    epilog="Exit status: 0 success, 1 a check failed, 2 bad usage or input, 3 this machine can't do it.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
-
-Model = Annotated[Path, typer.Argument(metavar="MODEL.onnx", show_default=False)]
-Output = Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The file to write.")]
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON object instead of text.")]
-ShapeOptions = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--shape",
-        metavar="NAME:SHAPE",
-        help="An input's shape, as 1x3x640x640, or its minimum, best and maximum, as "
-        "1x3x320x320,4x3x640x640,8x3x960x960. Give one for each input.",
-    ),
-]
-
-
-def _run(command: Callable[[], Any], as_json: bool) -> None:
-    """Print a command's report, or its error, and exit with the matching status."""
-    try:
-        with redirect_stdout(sys.stderr):  # what models and libraries print is no part of the report
-            report = command()
-    except (DeformkitError, MemoryError) as error:
-        message = str(error) if isinstance(error, DeformkitError) else "Out of memory. Try a smaller --shape"
-        status = 3 if isinstance(error, MachineError | MemoryError) else 2
-        print(f"Error: {message}", file=sys.stderr)
-        if as_json:
-            print(json.dumps({"error": message, "exit_status": status}, indent=2))
-        raise typer.Exit(status) from None
-    print(json.dumps(report.as_json(), indent=2) if as_json else report)
-    raise typer.Exit(getattr(report, "exit_status", 0))
 
 
 @app.command()
@@ -60,7 +20,7 @@ def demo(
     """Export, build and check a model of all seven operators."""
     stdout = sys.stdout
     say = None if as_json else lambda message: print(message, file=stdout, flush=True)
-    _run(lambda: deformkit.demo(out, say), as_json)
+    run(lambda: deformkit.demo(out, say), as_json)
 
 
 @app.command()
@@ -82,7 +42,7 @@ def export(
             raise InputError("Give each of the model's inputs one --shape NAME:SHAPE, as in --shape x:1x3x640x640")
         return deformkit.export(source, output, profiles[0], checkpoint)
 
-    _run(command, as_json)
+    run(command, as_json)
 
 
 @app.command()
@@ -100,7 +60,7 @@ def build(
 
     The shapes default to those given to `deformkit export`. Naming the inputs again adds another profile.
     """
-    _run(lambda: deformkit.build(model, output, parse_options(shape or ()), timing_cache, tf32, progress=True), as_json)
+    run(lambda: deformkit.build(model, output, parse_options(shape or ()), timing_cache, tf32, progress=True), as_json)
 
 
 @app.command()
@@ -117,14 +77,10 @@ def check(
     as_json: Json = False,
 ) -> None:
     """Compare kernels, plugins and an engine with onnxruntime."""
-    _run(lambda: deformkit.check(model, engine, inputs, parse_options(shape or ()), tolerance), as_json)
+    run(lambda: deformkit.check(model, engine, inputs, parse_options(shape or ()), tolerance), as_json)
 
 
 @app.command()
 def doctor(as_json: Json = False) -> None:
     """Say what this machine can do, and what to install for the rest."""
-    _run(deformkit.doctor, as_json)
-
-
-def main() -> None:
-    app(prog_name="deformkit")
+    run(deformkit.doctor, as_json)
