@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from deformkit.commands.demo import demo
     from deformkit.commands.doctor import doctor
     from deformkit.commands.export import export
+    from deformkit.commands.serve import serve
+    from deformkit.commands.triton import triton
     from deformkit.ort_adapter import ort_session
     from deformkit.trt.engine import Engine
     from deformkit.trt.plugin import register_plugins
@@ -29,11 +31,14 @@ __all__ = [
     "export",
     "ort_session",
     "register_plugins",
+    "serve",
+    "triton",
 ]
 
 # Imported on first use: each needs a heavy or optional library that the others do without.
+_COMMANDS = ("build", "check", "demo", "doctor", "export", "serve", "triton")
 _MODULES = {
-    **{command: f"commands.{command}" for command in ("build", "check", "demo", "doctor", "export")},
+    **{command: f"commands.{command}" for command in _COMMANDS},
     "ort_session": "ort_adapter",
     "Engine": "trt.engine",
     "register_plugins": "trt.plugin",
