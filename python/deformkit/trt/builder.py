@@ -13,7 +13,7 @@ import polygraphy.config
 from polygraphy.exception import PolygraphyException
 from polygraphy.logger import G_LOGGER
 
-from deformkit import files
+from deformkit import files, native_libraries
 from deformkit.callback_errors import Watch
 from deformkit.errors import InputError, MachineError
 from deformkit.model_file import ModelFile
@@ -44,9 +44,18 @@ def create_network() -> tuple[Any, Any]:
 
 
 def build_engine(
-    source: ModelFile, profiles: Sequence[Profile], timing_cache: Path | None, tf32: bool, progress: bool
+    source: ModelFile,
+    profiles: Sequence[Profile],
+    timing_cache: Path | None,
+    tf32: bool,
+    progress: bool,
+    embed_plugins: bool = False,
 ) -> Any:
-    """Return the serialized engine, as a buffer. Every custom node in it is a plugin layer."""
+    """Return the serialized engine, as a buffer. Every custom node in it is a plugin layer.
+
+    With `embed_plugins`, an engine that has such layers also holds libdeformkit_trt.so.
+    """
+    embedded = [str(native_libraries.TENSORRT.require())] if embed_plugins and source.custom_nodes else []
     if source.custom_nodes and sdk.PLUGIN_OBSTACLE:
         raise MachineError(sdk.PLUGIN_OBSTACLE)
     register_plugins()
@@ -68,6 +77,8 @@ def build_engine(
             settings = backend.CreateConfig(profiles=list(map(_convert, profiles)), tf32=tf32, progress_monitor=monitor)
             with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # TensorRT-RTX's timing cache
                 config = settings(builder, network)
+            if embedded:
+                config.plugins_to_serialize = embedded
             if timing_cache and timing_cache.exists():
                 _load_timing_cache(config, timing_cache)
             # On this thread Ctrl-C would be raised inside one of TensorRT's callbacks, and be swallowed there.

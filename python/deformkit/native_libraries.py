@@ -1,0 +1,48 @@
+"""The native adapters, which the build makes only where it finds an SDK's headers. Each holds its own kernels."""
+
+import os
+from dataclasses import dataclass
+from importlib.resources import files
+from pathlib import Path
+
+from deformkit.errors import InputError, MachineError
+
+_TENSORRT_REMEDY = "TensorRT_ROOT set to a folder that has TensorRT's include/NvInfer.h"
+_ONNXRUNTIME_REMEDY = (
+    "ONNXRUNTIME_ROOT set to an onnxruntime release for C++, 1.20 or later (conda-forge's onnxruntime-cpp is one)"
+)
+
+
+@dataclass(frozen=True)
+class NativeLibrary:
+    file_name: str
+    _remedy: str
+
+    @property
+    def path(self) -> Path | None:
+        """None if it was not built."""
+        path = Path(str(files("deformkit") / "lib" / self.file_name))
+        return path if path.is_file() else None
+
+    def require(self) -> Path:
+        """The path, or a MachineError that says how to get the library."""
+        if (path := self.path) is None:
+            raise MachineError(f"{self.file_name} was not built. Install deformkit again with {self._remedy}")
+        return path
+
+    def in_use(self) -> Path | None:
+        """The path if this package should use the library, and None if it should use its Python adapter."""
+        choice = os.environ.get("DEFORMKIT_ADAPTERS")
+        if not choice:
+            return self.path
+        if choice not in ("native", "python"):
+            raise InputError(f"DEFORMKIT_ADAPTERS must be native or python, but is {choice!r}")
+        return self.require() if choice == "native" else None
+
+
+# For IPluginRegistry::loadLibrary, `trtexec --dynamicPlugins`, and embedding in an engine.
+TENSORRT = NativeLibrary("libdeformkit_trt.so", _TENSORRT_REMEDY)
+# For a bare dlopen or LD_PRELOAD, as in Triton. It registers the library above, which must lie in the same folder.
+TENSORRT_REGISTER = NativeLibrary("libdeformkit_trt_register.so", _TENSORRT_REMEDY)
+# For RegisterCustomOpsLibrary, and Triton's op_library_filename.
+ONNXRUNTIME = NativeLibrary("libdeformkit_ort.so", _ONNXRUNTIME_REMEDY)
