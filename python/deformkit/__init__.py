@@ -8,6 +8,7 @@ from deformkit.errors import DeformkitError, InputError, MachineError
 if TYPE_CHECKING:
     from deformkit.commands.build import build
     from deformkit.commands.check import check
+    from deformkit.commands.convert import convert
     from deformkit.commands.demo import demo
     from deformkit.commands.doctor import doctor
     from deformkit.commands.export import export
@@ -26,6 +27,7 @@ __all__ = [
     "Runner",
     "build",
     "check",
+    "convert",
     "demo",
     "doctor",
     "export",
@@ -36,7 +38,7 @@ __all__ = [
 ]
 
 # Imported on first use: each needs a heavy or optional library that the others do without.
-_COMMANDS = ("build", "check", "demo", "doctor", "export", "serve", "triton")
+_COMMANDS = ("build", "check", "convert", "demo", "doctor", "export", "serve", "triton")
 _MODULES = {
     **{command: f"commands.{command}" for command in _COMMANDS},
     "ort_session": "ort_adapter",

@@ -1,5 +1,6 @@
 """Load an ONNX file, and find and validate deformkit's nodes in it."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,7 +26,7 @@ class CustomNode:
 
     @property
     def label(self) -> str:
-        return _label(self.node)
+        return node_label(self.node)
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,14 @@ class ModelFile:
     def files(self) -> set[Path]:
         external = (tensor for tensor in tensors(self.model) if isinstance(tensor, ir.ExternalTensor))
         return {self.path.resolve(), *(Path(tensor.base_dir, tensor.location).resolve() for tensor in external)}
+
+    @property
+    def operator_counts(self) -> dict[str, int]:
+        return dict(Counter(node.kernel.operator.name for node in self.custom_nodes))
+
+    def copy(self) -> "ModelFile":
+        """A model to rewrite, which shares this one's weights."""
+        return validated(self.path, self.model.clone())
 
     def serialize(self, function_bodies: bool) -> bytes:
         """Without its function body, a node can only run on deformkit's kernel."""
@@ -71,8 +80,18 @@ def load_model(path: PathLike) -> ModelFile:
     for tensor in tensors(model):
         if isinstance(tensor, ir.ExternalTensor):
             _locate_external_data(tensor, location.parent.resolve())
+    return validated(location, model)
+
+
+def validated(path: Path, model: ir.Model) -> ModelFile:
+    """Describe a model that was loaded from `path`, and may have been rewritten since."""
     nodes = [node for node in model.graph.all_nodes() if node.domain == DOMAIN]
-    return ModelFile(location, model, [_validate(model, node) for node in nodes])
+    return ModelFile(path, model, [_validate(model, node) for node in nodes])
+
+
+def infer_shapes(model: ir.Model) -> None:
+    """Add the types and shapes that ONNX can work out."""
+    ShapeInferencePass(check_type=False, strict_mode=False)(model)
 
 
 def tensors(model: ir.Model) -> Iterator[ir.TensorProtocol]:
@@ -81,6 +100,12 @@ def tensors(model: ir.Model) -> Iterator[ir.TensorProtocol]:
         yield from (value.const_value for value in graph.initializers.values() if value.const_value is not None)
         for node in graph:
             yield from (item.value for item in node.attributes.values() if item.type == ir.AttributeType.TENSOR)
+
+
+def values(model: ir.Model) -> list[ir.Value]:
+    """Inputs, initializers and nodes' outputs, in subgraphs too."""
+    given = [value for graph in model.graphs() for value in (*graph.inputs, *graph.initializers.values())]
+    return given + [value for node in model.graph.all_nodes() for value in node.outputs]
 
 
 def extents(value: ir.Value) -> tuple[int, ...] | None:
@@ -97,7 +122,7 @@ def _locate_external_data(tensor: ir.ExternalTensor, folder: Path) -> None:
     tensor.base_dir = folder
 
 
-def _label(node: ir.Node) -> str:
+def node_label(node: ir.Node) -> str:
     return f"{node.op_type} {node.name or node.outputs[0].name!r}"
 
 
@@ -106,7 +131,7 @@ def _validate(model: ir.Model, node: ir.Node) -> CustomNode:
     if len(inputs) != len(node.inputs) or len(node.outputs) != 1:
         raise InputError(f"Node {node.name!r}: {node.op_type} has one output, and none of its inputs may be empty")
     if any(value.dtype is None for value in inputs):
-        ShapeInferencePass(check_type=False, strict_mode=False)(model)
+        infer_shapes(model)
     attributes = {name: attribute.value for name, attribute in node.attributes.items()}
     try:
         for name, expected in _PLUGIN_ATTRIBUTES.items():
@@ -121,7 +146,7 @@ def _validate(model: ir.Model, node: ir.Node) -> CustomNode:
             raise InputError(f"its output is {dtype}, but the file says {node.outputs[0].dtype}")
         node.outputs[0].dtype = dtype
     except InputError as error:
-        raise InputError(f"Node {_label(node)}: {error}") from None
+        raise InputError(f"Node {node_label(node)}: {error}") from None
     return CustomNode(node, kernel, tuple(ir.DataType(spec.dtype) for spec in specs))
 
 

@@ -94,6 +94,15 @@ def noted_profiles(source: "ModelFile") -> list[Profile]:
         raise InputError(f"The {METADATA_KEY} metadata of {source.path} is damaged. Pass --shape") from None
 
 
+def known_profiles(source: "ModelFile", shapes: Shapes | None) -> list[Profile]:
+    """The profiles that the user gave, or else those noted at export, with every input in each. There may be none."""
+    return [complete(profile, source.inputs) for profile in as_profiles(shapes) or noted_profiles(source)]
+
+
+def profiles_as_json(profiles: Iterable[Profile]) -> list[dict[str, Any]]:
+    return [{name: shapes._asdict() for name, shapes in profile.items()} for profile in profiles]
+
+
 def complete(profile: Profile, inputs: Mapping[str, "ir.Value"], default_batch: int | None = None) -> Profile:
     """Check a profile against a model, and add each input whose extents are fixed or shared with a given input."""
     symbols: dict[str, tuple[int, ...]] = {}

@@ -23,6 +23,11 @@ app = typer.Typer(
 Model = Annotated[Path, typer.Argument(metavar="MODEL.onnx", show_default=False)]
 Output = Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The file to write.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object instead of text.")]
+Precision = Annotated[
+    str | None,
+    typer.Option(metavar="fp32|fp16|bf16", help="Compute in this type. The inputs and outputs keep theirs."),
+]
+Portable = Annotated[bool, typer.Option("--portable", help="Use standard operators only, and so no plugins.")]
 ShapeOptions = Annotated[
     list[str] | None,
     typer.Option(

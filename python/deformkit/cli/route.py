@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 import deformkit
-from deformkit.cli.base import Json, Model, Output, ShapeOptions, app, run
+from deformkit.cli.base import Json, Model, Output, Portable, Precision, ShapeOptions, app, run
 from deformkit.errors import InputError
 from deformkit.shapes import parse_options
 
@@ -46,21 +46,44 @@ def export(
 
 
 @app.command()
+def convert(
+    model: Model,
+    output: Output,
+    precision: Precision = None,
+    portable: Portable = False,
+    shape: ShapeOptions = None,
+    as_json: Json = False,
+) -> None:
+    """Put deformkit's nodes into an ONNX file, and set its precision.
+
+    Adopts DeformConv and the nodes of mmcv, mmdeploy, InternImage and NVIDIA, and fuses attention that was exported
+    as GridSample. --shape is needed only if the report asks for it.
+    """
+    run(lambda: deformkit.convert(model, output, precision, portable, parse_options(shape or ())), as_json)
+
+
+@app.command()
 def build(
     model: Model,
     output: Output,
     shape: ShapeOptions = None,
+    precision: Precision = None,
+    portable: Portable = False,
+    embed_plugins: Annotated[
+        bool, typer.Option("--embed-plugins", help="Put the native plugin library in the engine.")
+    ] = False,
     timing_cache: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Reuse and update TensorRT's kernel timings.")
     ] = None,
     tf32: Annotated[bool, typer.Option("--tf32", help="Let TensorRT round fp32 products to TF32, for speed.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Build a TensorRT engine.
+    """Convert a model, and build a TensorRT engine.
 
     The shapes default to those given to `deformkit export`. Naming the inputs again adds another profile.
     """
-    run(lambda: deformkit.build(model, output, parse_options(shape or ()), timing_cache, tf32, progress=True), as_json)
+    options = {"precision": precision, "portable": portable, "embed_plugins": embed_plugins, "progress": True}
+    run(lambda: deformkit.build(model, output, parse_options(shape or ()), timing_cache, tf32, **options), as_json)
 
 
 @app.command()

@@ -5,9 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from deformkit import files
+from deformkit.engine_note import EngineNote
 from deformkit.errors import InputError, MachineError
 from deformkit.model_file import load_model
-from deformkit.shapes import Profile, Shapes, as_profiles, complete, format_profile, noted_profiles
+from deformkit.passes.pipeline import Conversion, converted, serializable
+from deformkit.shapes import Profile, Shapes, complete, format_profile, known_profiles, profiles_as_json
 
 
 @dataclass(frozen=True)
@@ -18,16 +20,17 @@ class BuildReport:
     plugin_layers: int
     profiles: list[Profile]
     warnings: list[str]
+    conversion: Conversion
 
     def as_json(self) -> dict[str, Any]:
-        profiles = [{name: shapes._asdict() for name, shapes in profile.items()} for profile in self.profiles]
-        return asdict(self) | {"profiles": profiles}
+        return asdict(self) | {"profiles": profiles_as_json(self.profiles), "conversion": self.conversion.as_json()}
 
     def __str__(self) -> str:
         lines = [
             f"Built {self.engine} with {self.tensorrt}: {self.size / 1e6:.1f} MB, {self.plugin_layers} plugin layers"
         ]
         lines += [f"  for {format_profile(profile)}" for profile in self.profiles]
+        lines += [f"  {line}" for line in self.conversion.lines()]
         return "\n".join([*lines, *(f"Warning: {warning}" for warning in self.warnings)])
 
 
@@ -38,14 +41,19 @@ def build(
     timing_cache: files.PathLike | None = None,
     tf32: bool = False,
     progress: bool = False,
+    *,
+    precision: str | None = None,
+    portable: bool = False,
+    embed_plugins: bool = False,
 ) -> BuildReport:
-    """Build a strongly typed engine, in which each of deformkit's nodes is a plugin layer.
+    """Convert a model as `convert` does, and build a strongly typed engine in which each of deformkit's nodes is a plugin layer.
 
     `shapes` maps input names to a shape, or to a minimum, best and maximum; a list of such dicts gives several
     profiles. It defaults to the shapes noted at export. `timing_cache` is read if it exists, and then written.
+    `embed_plugins` puts the native plugin library in the engine.
     """
     source = load_model(model)
-    profiles = [complete(profile, source.inputs) for profile in as_profiles(shapes) or noted_profiles(source) or [{}]]
+    profiles = known_profiles(source, shapes) or [complete({}, source.inputs)]
     cache = None if timing_cache is None else Path(timing_cache)
     written = [Path(path).resolve() for path in (output, timing_cache) if path is not None]
     if len(set(written) - source.files) != len(written):
@@ -59,11 +67,14 @@ def build(
         if cache and sdk.IS_RTX:
             warnings.append(f"{sdk.NAME} keeps no timing cache, so {cache} was neither read nor written")
             cache = None
-        size = draft.write_bytes(build_engine(source, profiles, cache, tf32, progress))
+        source, conversion = converted(source, profiles, precision, portable)
+        source.model.graph.name = EngineNote(precision, source.operator_counts).as_name()
+        with serializable(source) as ready:
+            size = draft.write_bytes(build_engine(ready, profiles, cache, tf32, progress, embed_plugins))
     # Full TensorRT has just built on the GPU. TensorRT-RTX builds without it, for the GPUs that it serves.
     if sdk.IS_RTX and (obstacle := _unserved_gpu()):
         warnings.append(obstacle)
-    return BuildReport(str(output), sdk.NAME, size, len(source.custom_nodes), profiles, warnings)
+    return BuildReport(str(output), sdk.NAME, size, len(source.custom_nodes), profiles, warnings, conversion)
 
 
 def _unserved_gpu() -> str | None:

@@ -1,7 +1,6 @@
 """`deformkit export`: a PyTorch model to an ONNX file."""
 
 import json
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from importlib.util import find_spec
@@ -60,5 +59,5 @@ def note_shapes(path: files.PathLike, profile: Profile) -> ExportReport:
     proto.metadata_props.add(key=METADATA_KEY, value=json.dumps(noted))
     with files.replacing(path) as draft:
         draft.write_bytes(proto.SerializeToString())
-    nodes = Counter(node.kernel.operator.name for node in exported.custom_nodes)
-    return ExportReport(str(path), {name: str(value.shape) for name, value in exported.inputs.items()}, dict(nodes))
+    inputs = {name: str(value.shape) for name, value in exported.inputs.items()}
+    return ExportReport(str(path), inputs, exported.operator_counts)

@@ -1,0 +1,23 @@
+"""What `build` notes in an engine's name, since TensorRT keeps no other metadata."""
+
+import json
+from typing import NamedTuple
+
+_PREFIX = "deformkit "
+
+
+class EngineNote(NamedTuple):
+    precision: str | None  # that the model was converted to
+    nodes: dict[str, int]  # how many of each deformkit operator
+
+    def as_name(self) -> str:
+        return _PREFIX + json.dumps(self._asdict())
+
+
+def read_note(name: str) -> EngineNote | None:
+    """None for an engine that another tool has built."""
+    try:
+        note = json.loads(name.removeprefix(_PREFIX))
+        return EngineNote(note["precision"], dict(note["nodes"]))
+    except (KeyError, TypeError, ValueError):
+        return None

@@ -1,0 +1,71 @@
+"""Recognise a rearrangement from the indices that it produces, and write it as a Reshape and a Transpose."""
+
+import math
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from deformkit.passes.editing import Nodes
+from deformkit.shapes import Shape
+
+
+class Layout(NamedTuple):
+    """How a stored tensor holds the logical axes [batch, length, ...], of which only the first two may be dynamic."""
+
+    extents: Shape  # of the logical axes
+    order: tuple[int, ...]  # the logical axes, outermost first
+    stored: Shape
+
+    @property
+    def is_transposed(self) -> bool:
+        return self.order != tuple(sorted(self.order))
+
+    def read(self, nodes: Nodes, value: ir.Value, last_extents: list[int]) -> ir.Value:
+        """The stored tensor as [batch, length, *last_extents]."""
+        batch = Fraction(self.extents[0], self.stored[0])
+        if not self.is_transposed:
+            return _reshape(nodes, value, batch, [-1, *last_extents])
+        value = _reshape(nodes, value, batch, [-1 if axis == 1 else self.extents[axis] for axis in self.order[1:]])
+        value = nodes.op("Transpose", value, perm=np.argsort(self.order).tolist())
+        return nodes.op("Reshape", value, [0, 0, *last_extents])
+
+    def write(self, nodes: Nodes, value: ir.Value) -> ir.Value:
+        """The stored tensor, from one that is [batch, length, the other axes together]."""
+        if self.is_transposed:
+            value = nodes.op("Transpose", nodes.op("Reshape", value, [0, 0, *self.extents[2:]]), perm=list(self.order))
+        # The length lies in the innermost stored axis that reaches as far as it does.
+        reach = math.prod(self.extents[axis] for axis in self.order[self.order.index(1) :])
+        holder = max(axis for axis in range(len(self.stored)) if math.prod(self.stored[axis:]) >= reach)
+        shape = [-1 if axis == holder else extent for axis, extent in enumerate(self.stored)]
+        if holder == 0:
+            return nodes.op("Reshape", value, shape)
+        return _reshape(nodes, value, Fraction(self.stored[0], self.extents[0]), shape[1:])
+
+
+def _reshape(nodes: Nodes, value: ir.Value, factor: Fraction, others: list[int]) -> ir.Value:
+    """Reshape to a first extent that is `factor` times the present one."""
+    shape: Any = [0, *others]
+    if factor != 1:
+        first = nodes.op("Mul", nodes.op("Shape", value, end=1), [factor.numerator])
+        shape = nodes.op("Concat", nodes.op("Div", first, [factor.denominator]), others, axis=0)
+    return nodes.op("Reshape", value, shape)
+
+
+def find_layout(indices: np.ndarray, stored: Shape) -> Layout | None:
+    """The layout in which logical element `i` is stored at flat position `indices[i]`, if there is one."""
+    if indices.size != math.prod(stored):
+        return None
+    axes = [axis for axis, extent in enumerate(indices.shape) if extent > 1]
+    strides = {axis: indices[tuple(int(other == axis) for other in range(indices.ndim))] for axis in axes}
+    outermost_first = iter(sorted(axes, key=strides.__getitem__, reverse=True))
+    order = tuple(next(outermost_first) if axis in axes else axis for axis in range(indices.ndim))
+    stride = 1
+    for axis in reversed(order):
+        if strides.get(axis, stride) != stride:
+            return None
+        stride *= indices.shape[axis]
+    if order[0] != 0 or not np.array_equal(indices.transpose(order).ravel(), np.arange(indices.size)):
+        return None
+    return Layout(indices.shape, order, stored)

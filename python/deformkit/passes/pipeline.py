@@ -1,0 +1,167 @@
+"""The passes in their order, as `convert`, `build`, `check` and `inspect` apply them."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+from onnx_ir.passes.common import InlinePass, RemoveInitializersFromInputsPass
+
+from deformkit import files
+from deformkit.errors import InputError
+from deformkit.model_file import ModelFile, load_model, node_label, tensors, validated
+from deformkit.onnx_graph import attach_function_bodies, node_attributes
+from deformkit.operators import DOMAIN
+from deformkit.passes.adoption import adopt
+from deformkit.passes.attention import fuse_attention
+from deformkit.passes.editing import Change, Nodes, tidy
+from deformkit.passes.precision import Layers, convert_precision, precision_type
+from deformkit.passes.probe import Probe
+from deformkit.shapes import Profile
+
+_LARGEST_INLINE_WEIGHTS = 1 << 30  # half of what a protobuf holds, so that there is room for them in fp32
+
+
+@dataclass
+class Conversion:
+    """What the passes did."""
+
+    adopted: list[Change] = field(default_factory=list)
+    fused: list[Change] = field(default_factory=list)
+    precision: str | None = None
+    layers: Layers | None = None
+    inlined: int = 0  # deformkit nodes that became standard operators
+
+    @property
+    def changes_numbers(self) -> bool:
+        return self.precision is not None or any(change.becomes for change in self.fused)
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "adopted": [change._asdict() for change in self.adopted if change.becomes],
+            "fused": [change._asdict() for change in self.fused if change.becomes],
+            "left_alone": [change._asdict() for change in (*self.adopted, *self.fused) if not change.becomes],
+            "precision": self.precision,
+            "layers": self.layers._asdict() if self.layers else None,
+            "inlined": self.inlined,
+        }
+
+    def lines(self) -> list[str]:
+        adopted = Counter((change.op_type, change.becomes) for change in self.adopted if change.becomes)
+        lines = [f"adopted {count} {theirs} as {ours}" for (theirs, ours), count in adopted.items()]
+        if fused := [change for change in self.fused if change.becomes]:
+            samplers = sum(len(change.nodes) for change in fused)
+            lines.append(f"fused {samplers} GridSample into {len(fused)} MSDeformAttn, each proven on random tensors")
+        left = defaultdict(list)
+        for change in (*self.adopted, *self.fused):
+            if not change.becomes:
+                left[change.op_type, change.detail] += change.nodes
+        for (op_type, reason), names in left.items():
+            others = f" and {len(names) - 1} more" if len(names) > 1 else ""
+            lines.append(f"left {op_type} {names[0]!r}{others} alone: {reason}")
+        if self.layers:
+            total = self.layers.converted + len(self.layers.others)
+            lines.append(
+                f"{self.precision}: {self.layers.converted} of {total} convolutions, products and custom nodes"
+            )
+        if self.inlined:
+            lines.append(f"wrote {self.inlined} deformkit nodes in standard operators")
+        return lines
+
+
+def adopted(source: ModelFile, profiles: Sequence[Profile]) -> tuple[ModelFile, Conversion]:
+    """The same computation, in nodes that deformkit can run. `source` is used up."""
+    if source.model.ir_version >= onnx.IR_VERSION_2019_1_22:  # before that, each had to be an input
+        RemoveInitializersFromInputsPass()(source.model)
+    changes = adopt(Probe(source.path, source.model, profiles))
+    if changes:
+        tidy(source.model)
+    return validated(source.path, source.model), Conversion(changes)
+
+
+def optimised(
+    source: ModelFile, conversion: Conversion, profiles: Sequence[Profile], precision: str | None, portable: bool
+) -> ModelFile:
+    """The passes that follow adoption. They add what they did to `conversion`, and use `source` up."""
+    model = source.model
+    model.ir_version = max(model.ir_version, onnx.IR_VERSION_2019_1_22)
+    RemoveInitializersFromInputsPass()(model)
+    _normalise_nodes(source)
+    if not portable:
+        conversion.fused = fuse_attention(Probe(source.path, model, profiles))
+    attach_function_bodies(model)
+    if precision is not None:
+        conversion.precision, conversion.layers = precision, convert_precision(model, precision)
+    if portable:
+        conversion.inlined = sum(node.domain == DOMAIN for node in model.graph.all_nodes())
+        InlinePass()(model)
+        model.functions.clear()
+        _require_standard(model)
+    tidy(model)
+    return validated(source.path, model)
+
+
+def converted(
+    source: ModelFile, profiles: Sequence[Profile], precision: str | None = None, portable: bool = False
+) -> tuple[ModelFile, Conversion]:
+    """All the passes. `profiles` holds shapes at which the model can be run, and `source` is used up."""
+    if precision is not None:
+        precision_type(precision)  # before the slow passes
+    source, conversion = adopted(source, profiles)
+    return optimised(source, conversion, profiles, precision, portable), conversion
+
+
+def _normalise_nodes(source: ModelFile) -> None:
+    """Give each node all of today's attributes, and only the types that TensorRT gives a plugin."""
+    for custom in source.custom_nodes:
+        node, casts = custom.node, Nodes()
+        node.attributes.update({attribute.name: attribute for attribute in node_attributes(custom.kernel)})
+        for index, value in enumerate(node.inputs):
+            if value is not None and value.dtype == ir.DataType.UINT8:  # which it casts only to a float type
+                node.replace_input_with(index, casts.cast(value, custom.dtypes[0]))
+        node.prepend(casts.nodes)
+
+
+def _require_standard(model: ir.Model) -> None:
+    for node in model.graph.all_nodes():
+        if not onnx.defs.has(node.op_type, model.opset_imports.get(node.domain, 1), node.domain):
+            raise InputError(
+                f"Node {node_label(node)} is neither a standard operator nor one that deformkit can write in them. "
+                "Export the model without it, or leave out --portable"
+            )
+
+
+def _is_large(model: ir.Model) -> bool:
+    inline = (tensor.nbytes for tensor in tensors(model) if not isinstance(tensor, ir.ExternalTensor))
+    return sum(inline) > _LARGEST_INLINE_WEIGHTS
+
+
+def weights_path(path: files.PathLike) -> Path:
+    target = Path(path).resolve()
+    return target.with_name(f"{target.name}.data")
+
+
+def save(model: ir.Model, path: files.PathLike) -> None:
+    """Write one file, or put the weights in a second one if they are too large for that."""
+    with files.replacing(path) as draft:
+        if sum(tensor.nbytes for tensor in tensors(model)) <= _LARGEST_INLINE_WEIGHTS:
+            ir.save(ir.external_data.load_to_model(model), draft, format="protobuf")
+        else:
+            ir.save(model, draft, format="protobuf", external_data=weights_path(path).name)
+            draft.with_name(weights_path(path).name).replace(weights_path(path))
+
+
+@contextmanager
+def serializable(source: ModelFile) -> Iterator[ModelFile]:
+    """`source`, or a temporary file of it if the passes have loaded more weights than a protobuf holds."""
+    if not _is_large(source.model):
+        yield source
+        return
+    with TemporaryDirectory(prefix="deformkit-") as folder:
+        save(source.model, Path(folder, source.path.name))
+        yield load_model(Path(folder, source.path.name))

@@ -1,0 +1,185 @@
+"""Write fp32, fp16 or bf16 into a graph, whose inputs and outputs keep their types."""
+
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir.passes.common import IdentityEliminationPass
+
+from deformkit.errors import InputError
+from deformkit.model_file import infer_shapes, values
+from deformkit.passes.editing import (
+    FLOAT,
+    FLOAT_TYPES,
+    HALF_TYPES,
+    SHAPE_READERS,
+    Nodes,
+    constant_of,
+    insert_after,
+    name_of,
+    op_of,
+    tidy,
+)
+from deformkit.passes.fp32_rules import Fp32Plan, is_layer
+from deformkit.passes.opset import require_opset
+
+PRECISIONS = {"fp32": FLOAT, "fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
+_BFLOAT16_OPSET = 22  # the first in which convolutions and pooling take it
+
+
+class Layers(NamedTuple):
+    """The convolutions, matrix products and deformkit nodes of a model."""
+
+    converted: int  # how many have the type that was asked for
+    others: list[str]
+
+
+def precision_type(precision: str) -> ir.DataType:
+    if precision not in PRECISIONS:
+        raise InputError(f"The precision must be one of {', '.join(PRECISIONS)}, but is {precision!r}")
+    return PRECISIONS[precision]
+
+
+def convert_precision(model: ir.Model, precision: str) -> Layers:
+    dtype = precision_type(precision)
+    infer_shapes(model)
+    if dtype == FLOAT or not _layers(model, dtype).converted:  # the author of a mixed model had reasons for its mix
+        _widen_inside(model)
+        if dtype != FLOAT:
+            _narrow(model, dtype)
+        tidy(model)
+    layers = _layers(model, dtype)
+    if not layers.converted and (layers.others or all(value.dtype != dtype for value in values(model))):
+        raise InputError(
+            f"No layer of this model can run in {precision}: each computes coordinates, holds numbers outside that "
+            "type's range, is quantized, or follows a node of unknown type. Leave out --precision"
+        )
+    return layers
+
+
+def _layers(model: ir.Model, dtype: ir.DataType) -> Layers:
+    layers = list(filter(is_layer, model.graph.all_nodes()))
+    others = [name_of(node) for node in layers if node.outputs[0].dtype != dtype]
+    return Layers(len(layers) - len(others), others)
+
+
+def widen(model: ir.Model) -> None:
+    """Compute in fp32 what the model computes in fp16 or bf16, its inputs and outputs included."""
+    for value in dict.fromkeys(values(model)):
+        tensor = value.const_value
+        if isinstance(tensor, ir.ExternalTensor) and tensor.dtype in HALF_TYPES:  # may not fit in a protobuf
+            uses, cast = value.uses(), Nodes()
+            wide = cast.cast(value, FLOAT)
+            insert_after(value, cast.nodes)
+            for node, index in uses:
+                node.replace_input_with(index, wide)
+            continue
+        if tensor is not None and tensor.dtype in HALF_TYPES:
+            value.const_value = ir.Tensor(tensor.numpy().astype(np.float32), name=value.name)
+        if value.dtype in HALF_TYPES:
+            is_sequence = isinstance(value.type, ir.SequenceType)
+            value.type = ir.SequenceType(ir.TensorType(FLOAT)) if is_sequence else ir.TensorType(FLOAT)
+    for node in model.graph.all_nodes():
+        for name, item in list(node.attributes.items()):
+            if item.type == ir.AttributeType.TENSOR and item.value.dtype in HALF_TYPES:
+                node.attributes[name] = ir.AttrTensor(name, ir.Tensor(item.value.numpy().astype(np.float32)))
+            elif name in ("to", "dtype", "output_dtype") and item.value in HALF_TYPES:
+                node.attributes[name] = ir.AttrInt64(name, FLOAT)
+
+
+def _widen_inside(model: ir.Model) -> None:
+    graph = model.graph
+    inputs = [(value, value.dtype) for value in graph.inputs if value.dtype in HALF_TYPES]
+    outputs = {value: value.dtype for value in graph.outputs if value.dtype in HALF_TYPES and value.producer()}
+    widen(model)
+    for value, dtype in inputs:
+        value.type, uses, cast = ir.TensorType(dtype), value.uses(), Nodes()
+        wide = cast.cast(value, FLOAT)
+        insert_after(value, cast.nodes)
+        for node, index in uses:
+            node.replace_input_with(index, wide)
+    for value, dtype in outputs.items():
+        _cast_output(value, dtype)
+
+
+def _cast_output(value: ir.Value, dtype: ir.DataType) -> None:
+    cast = Nodes()
+    result = cast.cast(value, dtype)
+    insert_after(value, cast.nodes)
+    value.name, result.name = result.name, value.name
+    assert value.graph is not None
+    for index, output in enumerate(value.graph.outputs):
+        if output is value:
+            value.graph.outputs[index] = result
+
+
+def _narrow(model: ir.Model, dtype: ir.DataType) -> None:
+    if dtype == ir.DataType.BFLOAT16:
+        require_opset(model, _BFLOAT16_OPSET, "bf16")
+    IdentityEliminationPass()(model)  # TensorRT's parser wants some weights as initializers, not behind a Cast
+    infer_shapes(model)
+    for layer in Fp32Plan(model, dtype).offset_layers:
+        _split_off_bias(layer)
+    plan = Fp32Plan(model, dtype)
+    was_float = {value for value in values(model) if value.type == ir.TensorType(FLOAT)}
+    # Asked first, because the answers depend on the types that are about to change.
+    wanted = {
+        node: {} if node in plan.nodes else dict(plan.half_inputs(node))
+        for node in model.graph.all_nodes()
+        if op_of(node) not in SHAPE_READERS
+    }
+    casts: dict[ir.Value, ir.Value] = {}
+    for node, half in wanted.items():
+        for index, value in enumerate(node.inputs):
+            target = dtype if index in half else FLOAT
+            if value is not None and value in was_float and value.dtype != target:
+                casts[value] = casts.get(value) or _converted(value, target)
+                node.replace_input_with(index, casts[value])
+        is_float_cast = half and op_of(node) == "Cast" and node.outputs[0] in was_float
+        if is_float_cast:
+            node.attributes["to"] = ir.AttrInt64("to", dtype)
+        for index, value in enumerate(node.outputs):
+            if (
+                half
+                and value.dtype in (FLOAT, None)
+                and (is_float_cast or plan.output_type(node, index) in half.values())
+            ):
+                value.type = ir.TensorType(dtype)
+                was_float.add(value)
+    for value in {value: None for graph in model.graphs() for value in graph.outputs}:
+        if value in was_float and value.dtype == dtype:
+            _cast_output(value, FLOAT)
+
+
+def _converted(value: ir.Value, dtype: ir.DataType) -> ir.Value:
+    array = constant_of(value)
+    if array is None or array.dtype not in (kind.numpy() for kind in FLOAT_TYPES):
+        cast = Nodes()
+        result = cast.cast(value, dtype)
+        insert_after(value, cast.nodes)
+        return result
+    assert value.graph is not None
+    name = f"{value.name}.{dtype.short_name()}"
+    while name in value.graph.initializers:
+        name += "_"
+    result = ir.val(name, dtype, ir.Shape(array.shape), const_value=ir.Tensor(array.astype(dtype.numpy()), name=name))
+    value.graph.register_initializer(result)
+    return result
+
+
+def _split_off_bias(layer: ir.Node) -> None:
+    """A learned offset's bias is its larger part, and is worth adding in fp32."""
+    bias = layer.inputs[2] if len(layer.inputs) > 2 else None
+    weight = layer.inputs[1]
+    if bias is None or weight is None or weight.shape is None or layer.attributes.get_float("beta", 1.0) != 1:
+        return
+    nodes = Nodes()
+    product = nodes.op(layer.op_type, *layer.inputs[:2], **layer.attributes)
+    nodes.nodes[-1].name = layer.name
+    product.type, product.shape = ir.TensorType(FLOAT), layer.outputs[0].shape
+    if layer.op_type != "Gemm":
+        bias = nodes.op("Reshape", bias, [-1] + [1] * (len(weight.shape) - 2))
+        bias.dtype = FLOAT
+    nodes.replace(layer.outputs[0], nodes.op("Add", product, bias))
+    assert layer.graph is not None
+    layer.graph.remove(layer, safe=True)
