@@ -11,6 +11,7 @@ import onnx
 import pytest
 import torch
 
+from adapters import ADAPTERS, choose_plugins
 from cases import BASIC_CASES, CASES_BY_ID, FLOAT_DTYPES, case_id
 from model_files import (
     DEFORMABLE_SHAPES,
@@ -48,6 +49,11 @@ def _needs_a_builder():
     require("build")
 
 
+@pytest.fixture(params=ADAPTERS)
+def adapter(request, monkeypatch):
+    yield from choose_plugins(request.param, monkeypatch)
+
+
 @pytest.fixture
 def deformable(tmp_path):
     require("plugins")
@@ -56,7 +62,7 @@ def deformable(tmp_path):
 
 @pytest.fixture
 def configured(monkeypatch):
-    """The inputs' maximum shapes, from each time that TensorRT configures a plugin."""
+    """The inputs' maximum shapes, from each time that TensorRT configures a Python plugin."""
     calls, configure = [], Plugin.configure_plugin
 
     def record(self, inputs, outputs):
@@ -69,7 +75,7 @@ def configured(monkeypatch):
 
 @pytest.mark.parametrize("dtype", FLOAT_DTYPES, ids=str)
 @pytest.mark.parametrize("case", BASIC_CASES, ids=case_id)
-def test_every_operator_builds_with_dynamic_shapes(case, dtype, tmp_path, configured):
+def test_every_operator_builds_with_dynamic_shapes(case, dtype, adapter, tmp_path, configured):
     require("plugins")
     specs = specs_of(list(map(to_numpy, case.inputs(dtype))))
     model = single_node_model(case.op_type, case.attributes, specs)
@@ -82,7 +88,7 @@ def test_every_operator_builds_with_dynamic_shapes(case, dtype, tmp_path, config
     model.graph.outputs[0].shape[0] = "batch"
     report = deformkit.build(save(model, tmp_path / "m.onnx"), tmp_path / "m.engine", shapes)
     assert report.plugin_layers == 1
-    assert [maximum for _, _, maximum in shapes.values()] in configured
+    assert ([maximum for _, _, maximum in shapes.values()] in configured) == (adapter == "python")
     assert b"format_version" in (tmp_path / "m.engine").read_bytes()
 
 
@@ -93,24 +99,22 @@ def test_every_operator_builds_with_dynamic_shapes(case, dtype, tmp_path, config
         *("deform_conv-v1_bias", "masked_conv-shared_mask", "masked_conv-wide", "masked_conv-kernel_1"),
     ],
 )
-def test_other_input_counts_and_types_build_with_fp32_coordinates(name, tmp_path):
+def test_other_input_counts_and_types_build_with_fp32_coordinates(name, adapter, tmp_path):
     require("plugins")
     case_model(CASES_BY_ID[name], tmp_path / "m.onnx", torch.float16, torch.float32)
     assert deformkit.build(tmp_path / "m.onnx", tmp_path / "m.engine").plugin_layers == 1
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16])
-def test_two_profiles_with_dynamic_maps_and_external_data(dtype, tmp_path, monkeypatch, configured):
+def test_two_profiles_with_dynamic_maps_and_external_data(dtype, adapter, tmp_path, monkeypatch, configured):
     require("plugins")
     (tmp_path / "modèle un").mkdir()
     save(deformable_model(dtype), tmp_path / "modèle un" / "m.onnx", external_data="m.data", size_threshold_bytes=0)
     monkeypatch.chdir(tmp_path)
     report = deformkit.build("modèle un/m.onnx", "new/m.engine", [DEFORMABLE_SHAPES, {"x": (7, 8, 5, 4)}])
     assert report.size == (tmp_path / "new" / "m.engine").stat().st_size
-    assert {tuple(call[:2]) for call in configured} >= {
-        ((3, 8, 20, 24), (3, 18, 20, 24)),
-        ((7, 8, 5, 4), (7, 18, 5, 4)),
-    }
+    maxima = {((3, 8, 20, 24), (3, 18, 20, 24)), ((7, 8, 5, 4), (7, 18, 5, 4))}
+    assert ({tuple(call[:2]) for call in configured} >= maxima) == (adapter == "python")
 
 
 def test_a_plain_model_reports_progress_and_its_input_name_is_no_pattern(tmp_path, monkeypatch):
@@ -148,8 +152,7 @@ def test_a_file_that_is_no_timing_cache_is_left_alone(tmp_path):
 
 def test_a_node_that_became_its_body_fails_the_build_and_keeps_the_old_engine(deformable, tmp_path, monkeypatch):
     # Shown a function body, the parser prefers it for a node that names no plugin namespace.
-    serialize = ModelFile.serialize
-    monkeypatch.setattr(ModelFile, "serialize", lambda self, function_bodies: serialize(self, True))
+    monkeypatch.setattr(ModelFile, "serialize", lambda *_, **__: deformable.read_bytes())
     deformable.write_bytes(onnx.parser.parse_model(BODY_WITHOUT_PLUGIN).SerializeToString())
     (tmp_path / "m.engine").write_text("old")
     with pytest.raises(InputError, match=r"did not become plugin layers.*1 TINShift"):
@@ -158,7 +161,7 @@ def test_a_node_that_became_its_body_fails_the_build_and_keeps_the_old_engine(de
     assert sorted(path.name for path in tmp_path.iterdir()) == ["m.engine", "m.onnx"]
 
 
-def test_a_profile_that_the_operator_refuses(tmp_path):
+def test_a_profile_that_the_operator_refuses(adapter, tmp_path):
     require("plugins")
     specs = [
         spec._replace(shape=(-1, *spec.shape[1:]))
@@ -169,7 +172,8 @@ def test_a_profile_that_the_operator_refuses(tmp_path):
         deformkit.build(path, tmp_path / "m.engine", {"x": (2, 4, 6, 5), "shift": (3, 2)})
 
 
-def test_an_error_that_the_bindings_swallow_fails_the_build(deformable, tmp_path, monkeypatch):
+@pytest.mark.parametrize("adapter", ["python"], indirect=True)
+def test_an_error_that_the_bindings_swallow_fails_the_build(adapter, deformable, tmp_path, monkeypatch):
     def fail(*_):
         raise InputError("planted")
 
@@ -231,7 +235,7 @@ def test_on_a_gpu_that_tensorrt_cannot_serve_everything_says_what_to_install(tmp
 
     monkeypatch.setattr("deformkit.gpu.driver.Gpu", OtherGpu)
     monkeypatch.setattr(engine, "Gpu", OtherGpu)
-    monkeypatch.setattr(engine, "_deserialize", lambda plan: None)
+    monkeypatch.setattr(engine, "_deserialize", lambda *_: None)
     advice = "can't run engines on another GPU. Install full TensorRT (pip install tensorrt-cu13)"
     paths = save(plain_model(), tmp_path / "m.onnx"), tmp_path / "m.engine"
     assert advice in deformkit.build(*paths, PLAIN_SHAPES).warnings[0]
@@ -249,7 +253,7 @@ def test_a_tensorrt_without_plugins_says_so(tmp_path):
 
 
 @pytest.mark.parametrize("shape", ["100000x8x9999x9999", "2x8x5x5"], ids=["refused", "built"])
-def test_python_never_frees_a_plugin_that_tensorrt_has_deleted(shape, deformable, tmp_path):
+def test_python_never_frees_a_plugin_that_tensorrt_has_deleted(shape, adapter, deformable, tmp_path):
     """A failed build deletes clones that it never used, and later plugins reuse the addresses of deleted ones."""
     script = """if True:
         import gc, sys, deformkit
@@ -269,7 +273,7 @@ def test_python_never_frees_a_plugin_that_tensorrt_has_deleted(shape, deformable
     assert ("could not build" in result.stdout) != (tmp_path / "m.engine").exists()
 
 
-def test_a_users_own_tensorrt_code_imported_first(deformable):
+def test_a_users_own_tensorrt_code_imported_first(adapter, deformable):
     """TensorRT-RTX's parser aborts here unless it finds libtensorrt_rtx.so, which its wheel lacks."""
     script = f"""if True:
         import sys, {trt.__name__} as trt

@@ -8,8 +8,9 @@ import pytest
 import torch
 
 import deformkit
+from adapters import ADAPTERS, choose
 from cases import BASIC_CASES, CASES, CASES_BY_ID, case_id
-from deformkit import InputError, ort_adapter
+from deformkit import InputError, native_libraries, ort_adapter
 from model_files import PLUGIN, case_model, deformable_model, draw, from_text, run_python, save
 
 SHIFT = f"ai.deformkit.TINShift <{PLUGIN}>"
@@ -17,9 +18,14 @@ FEED = {"x": draw(2, 4, 6, 5), "shift": np.array([[1, -1], [0, 2]], np.int32)}
 NUMPY_CASES = [case for case in CASES if all(tensor.dtype != torch.bfloat16 for tensor in case.inputs())]
 
 
+@pytest.fixture(params=ADAPTERS, autouse=True)
+def adapter(request, monkeypatch):
+    return choose(request.param, native_libraries.ONNXRUNTIME, monkeypatch)
+
+
 @pytest.fixture
-def kernel_runs(monkeypatch):
-    """The operator and the input types of each CPU kernel that runs."""
+def assert_runs(adapter, monkeypatch):
+    """Checks the operator and the input types of each kernel that Python ran. Native ops leave it none to run."""
     runs, run_kernel = [], ort_adapter.run_kernel
 
     def record(kernel, inputs, threads):
@@ -27,7 +33,11 @@ def kernel_runs(monkeypatch):
         return run_kernel(kernel, inputs, threads)
 
     monkeypatch.setattr(ort_adapter, "run_kernel", record)
-    return runs
+
+    def check(expected):
+        assert runs == (expected if adapter == "python" else [])
+
+    return check
 
 
 def shifted(x, shift):
@@ -35,17 +45,17 @@ def shifted(x, shift):
 
 
 @pytest.mark.parametrize("case", NUMPY_CASES, ids=case_id)
-def test_kernels_run_in_place_of_the_bodies(case, tmp_path, kernel_runs):
+def test_kernels_run_in_place_of_the_bodies(case, tmp_path, assert_runs):
     tensors, feed = case_model(case, tmp_path / "m.onnx")
     (output,) = deformkit.ort_session(tmp_path / "m.onnx").run(None, feed)
     case.check(output, tensors)
-    assert kernel_runs == [(case.op_type, [array.dtype for array in feed.values()])]
+    assert_runs([(case.op_type, [array.dtype for array in feed.values()])])
 
 
 @pytest.mark.parametrize("coordinate_dtype", [None, torch.float32], ids=["same", "fp32_coordinates"])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("case", BASIC_CASES, ids=case_id)
-def test_half_types(case, dtype, coordinate_dtype, tmp_path, kernel_runs):
+def test_half_types(case, dtype, coordinate_dtype, tmp_path, assert_runs):
     tensors, feed = case_model(case, tmp_path / "m.onnx", dtype, coordinate_dtype)
     session = deformkit.ort_session(tmp_path / "m.onnx")
     expected = case.expected(tensors)
@@ -57,10 +67,10 @@ def test_half_types(case, dtype, coordinate_dtype, tmp_path, kernel_runs):
     binding.bind_output("output", "cpu", 0, output_type, tuple(output.shape), output.data_ptr())
     session.run_with_iobinding(binding)
     case.check(output, tensors, expected)
-    assert kernel_runs == [(case.op_type, [array.dtype for array in feed.values()])]
+    assert_runs([(case.op_type, [array.dtype for array in feed.values()])])
 
 
-def test_external_data_from_another_folder(tmp_path, monkeypatch, kernel_runs):
+def test_external_data_from_another_folder(tmp_path, monkeypatch, assert_runs):
     (tmp_path / "modèle un").mkdir()
     path = save(deformable_model(), tmp_path / "modèle un" / "m.onnx", external_data="m.data", size_threshold_bytes=0)
     monkeypatch.chdir(tmp_path)
@@ -68,7 +78,7 @@ def test_external_data_from_another_folder(tmp_path, monkeypatch, kernel_runs):
     for shape in [(1, 8, 5, 7), (3, 8, 9, 4)]:
         feed = {"x": draw(*shape)}
         np.testing.assert_allclose(session.run(None, feed)[0], stock.run(None, feed)[0], atol=1e-4)
-    assert len(kernel_runs) == 2
+    assert_runs([("DeformConv2d", [np.float32] * 3)] * 2)
     assert [(output.name, output.shape) for output in session.get_outputs()] == [("y", ["n", 16, "h", "w"])]
 
 
@@ -86,7 +96,7 @@ def test_external_data_must_be_whole_and_in_the_models_folder(tmp_path):
         deformkit.ort_session(path)
 
 
-def test_nodes_in_subgraphs_and_functions(tmp_path, kernel_runs):
+def test_nodes_in_subgraphs_and_functions(tmp_path, assert_runs):
     model = from_text(f"""nested (float[2, 4, 6, 5] x, int32[2, 2] shift, bool twice) => (float[2, 4, 6, 5] y) {{
         y = If (twice) <
             then_branch = a () => (float[2, 4, 6, 5] second) {{
@@ -101,7 +111,7 @@ def test_nodes_in_subgraphs_and_functions(tmp_path, kernel_runs):
     once = shifted(**FEED)
     np.testing.assert_array_equal(session.run(None, FEED | {"twice": np.array(False)})[0], once)
     np.testing.assert_array_equal(session.run(None, FEED | {"twice": np.array(True)})[0], shifted(once, FEED["shift"]))
-    assert len(kernel_runs) == 3
+    assert_runs([("TINShift", [np.float32, np.int32])] * 3)
 
 
 def dynamic_shift_session(tmp_path, options=None):
@@ -117,6 +127,12 @@ def test_a_kernels_error_is_raised_and_the_session_goes_on(mode, tmp_path):
     session = dynamic_shift_session(tmp_path, options)  # options can be used again
     with pytest.raises(InputError, match=r"Node TINShift 'y'.*shift"):
         session.run(None, FEED | {"shift": np.zeros((3, 2), np.int32)})
+    binding = session.io_binding()
+    binding.bind_cpu_input("x", FEED["x"])
+    binding.bind_cpu_input("shift", np.zeros((3, 2), np.int32))
+    binding.bind_output("y")
+    with pytest.raises(InputError, match=r"Node TINShift 'y'.*shift"):
+        session.run_with_iobinding(binding)
     np.testing.assert_array_equal(session.run(None, FEED)[0], shifted(**FEED))
 
 

@@ -1,4 +1,4 @@
-"""The plugin's fields, formats and shape handling, none of which needs a GPU."""
+"""The Python and native plugins' fields, formats and shape handling, none of which needs a GPU."""
 
 import itertools
 
@@ -6,21 +6,28 @@ import numpy as np
 import pytest
 import torch
 
+from adapters import ADAPTERS, choose, choose_plugins
 from cases import BASIC_CASES, CASES_BY_ID, FLOAT_DTYPES, case_id
 from model_files import import_tensorrt, to_numpy
 
 trt = import_tensorrt()
 
-from deformkit import DeformkitError, InputError, register_plugins  # noqa: E402
+from deformkit import DeformkitError, InputError, native_libraries, register_plugins  # noqa: E402
 from deformkit.callback_errors import Watch  # noqa: E402
 from deformkit.kernel import Kernel  # noqa: E402
 from deformkit.operators import OPERATORS  # noqa: E402
 from deformkit.ort_adapter import specs_of  # noqa: E402
-from deformkit.trt.plugin import Plugin  # noqa: E402
+from deformkit.trt.fields import Fields, serialized_fields  # noqa: E402
+from deformkit.trt.plugin import Creator, creator_of  # noqa: E402
 from deformkit.trt.plugin_host import PluginHost, describe  # noqa: E402
 
 INT32, FLOAT32 = trt.PluginFieldType.INT32, trt.PluginFieldType.FLOAT32
 LINEAR, HWC, HWC8 = trt.TensorFormat.LINEAR, trt.TensorFormat.HWC, trt.TensorFormat.HWC8
+
+
+@pytest.fixture(params=ADAPTERS, autouse=True)
+def adapter(request, monkeypatch):
+    yield from choose_plugins(request.param, monkeypatch)
 
 
 def host_of(case, dtype=torch.float32, channels_last=False):
@@ -29,28 +36,31 @@ def host_of(case, dtype=torch.float32, channels_last=False):
 
 
 def create(op_type, fields, phase=trt.TensorRTPhase.RUNTIME):
-    register_plugins()
     types = {"i": (np.int32, INT32), "f": (np.float32, FLOAT32)}
     made = []
     for name, values in fields:
         dtype, field_type = types[np.array(values).dtype.kind]
         made.append(trt.PluginField(name, np.array(values, dtype), field_type))
-    creator = trt.get_plugin_registry().get_creator(op_type, "1", "ai.deformkit")
-    return creator.create_plugin("layer", trt.PluginFieldCollection(made), phase)
+    return creator_of(op_type).create_plugin("layer", trt.PluginFieldCollection(made), phase)
 
 
-def test_registering_twice_leaves_one_creator_for_each_operator():
+def stored(plugin):
+    return [(field.name, field.type, *field.data.tolist()) for field in plugin.get_fields_to_serialize()]
+
+
+def test_registering_twice_leaves_one_creator_for_each_operator(adapter):
     register_plugins()
     register_plugins()
     ours = [c for c in trt.get_plugin_registry().all_creators if c.plugin_namespace == "ai.deformkit"]
     assert sorted(creator.name for creator in ours) == sorted(OPERATORS)
     for creator in ours:
+        assert isinstance(creator, Creator) == (adapter == "python")
         assert [field.name for field in creator.field_names] == [a.name for a in OPERATORS[creator.name].attributes]
 
 
 def test_the_stored_format():
     host, _ = host_of(CASES_BY_ID["dcnv4-unequal_pairs"])
-    assert {(field.name, field.type, *field.data.tolist()) for field in host.plugin.get_fields_to_serialize()} == {
+    assert set(stored(host.plugin)) == {
         ("format_version", INT32, 1),
         ("kernel_size", INT32, 3, 5),
         ("stride", INT32, 2, 1),
@@ -66,7 +76,22 @@ def test_the_stored_format():
 @pytest.mark.parametrize("case", [*BASIC_CASES, CASES_BY_ID["msda-per_level"]], ids=case_id)
 def test_attributes_survive_serialization(case):
     host, _ = host_of(case)
-    assert host.plugin.attach_to_context(None).kernel.attributes == host.kernel.attributes
+    expected = serialized_fields(host.kernel)
+    fields = [(field.name, field.type, *field.data.tolist()) for field in expected.collection]
+    assert stored(host.plugin.attach_to_context(None)) == fields
+
+
+@pytest.mark.parametrize(
+    "case", [*BASIC_CASES, CASES_BY_ID["dcnv4-unequal_pairs"], CASES_BY_ID["msda-per_level"]], ids=case_id
+)
+def test_each_adapter_creates_a_plugin_from_the_others_fields(case, adapter, monkeypatch):
+    given = Fields(OPERATORS[case.op_type], case.attributes)  # each adapter fills in the defaults itself
+    built = creator_of(case.op_type).create_plugin("layer", given.collection, trt.TensorRTPhase.BUILD)
+    choose("native" if adapter == "python" else "python", native_libraries.TENSORRT, monkeypatch)
+    loaded = creator_of(case.op_type).create_plugin("layer", built.get_fields_to_serialize(), trt.TensorRTPhase.RUNTIME)
+    assert type(loaded) is not type(built)
+    assert stored(loaded) == stored(built)
+    assert len(stored(loaded)) == 1 + len(OPERATORS[case.op_type].attributes)
 
 
 def test_timing_cache_ids_differ_with_the_attributes_only():
@@ -94,7 +119,7 @@ VERSION, TYPE, SIZE = ("format_version", [1]), ("psa_type", [0]), ("mask_size", 
     ],
 )
 def test_a_bad_field_is_named(fields, message):
-    assert create("PSAMask", [VERSION, TYPE, SIZE]).kernel.attributes == {"psa_type": 0, "mask_size": (3, 5)}
+    assert ("mask_size", INT32, 3, 5) in stored(create("PSAMask", [VERSION, TYPE, SIZE]))
     with pytest.raises(InputError, match=message):
         create("PSAMask", fields)
 
@@ -130,7 +155,7 @@ def test_format_combinations_stay_under_the_limit(case, dtype):
                 total += count(position + 1)
         return total
 
-    assert 1 <= count(0) <= host.plugin.format_combination_limit
+    assert 1 <= count(0) <= 100  # TensorRT's default limit
 
 
 def test_types_follow_the_table():
@@ -150,13 +175,13 @@ def test_the_workspace_is_that_of_the_profiles_maximum():
     for tensor in (tensors[0], tensors[1], tensors[4], tensors[5]):
         tensor.desc.dims = (-1, *tensor.max[1:])
         tensor.min = tensor.opt = (1, *tensor.max[1:])
-    assert Plugin(host.kernel).get_workspace_size(tensors[:-1], tensors[-1:]) == host.kernel.bind(specs).workspace_size
+    assert host.plugin.get_workspace_size(tensors[:-1], tensors[-1:]) == host.kernel.bind(specs).workspace_size
     tensors[0].min = (1, 3, *tensors[0].max[2:])
     with pytest.raises(InputError, match="x must have one channel count"):
-        Plugin(host.kernel).configure_plugin(tensors[:-1], tensors[-1:])
+        host.plugin.configure_plugin(tensors[:-1], tensors[-1:])
 
 
-def test_after_refused_shapes_nothing_runs_and_the_error_outlives_tensorrts_catch():
+def test_after_refused_shapes_nothing_runs_and_the_error_outlives_tensorrts_catch(adapter):
     host, specs = host_of(CASES_BY_ID["tin_shift-basic"])
     descs = [describe(spec).desc for spec in (*specs, host.kernel.check(specs))]
     host.plugin.on_shape_change(descs[:-1], descs[-1:])
@@ -169,7 +194,7 @@ def test_after_refused_shapes_nothing_runs_and_the_error_outlives_tensorrts_catc
             return -1
 
     with pytest.raises(InputError, match="shift"), Watch():
-        call_as_tensorrt_does()
+        call_as_tensorrt_does() if adapter == "python" else host.plugin.on_shape_change(descs[:-1], descs[-1:])
     with pytest.raises(DeformkitError, match="refused"):
         host.plugin.enqueue(descs[:-1], descs[-1:], [256, 512], [1024], 0, 0)
     with pytest.raises(InputError, match="no tactic 99"):

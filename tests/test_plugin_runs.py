@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from adapters import ADAPTERS, choose_plugins
 from cases import BASIC_CASES, CASES_BY_ID, FLOAT_DTYPES, case_id
 from model_files import DEFORMABLE_SHAPES, case_model, deformable_model, import_tensorrt, save
 
@@ -19,6 +20,7 @@ from deformkit.checking.report import Stage, Status  # noqa: E402
 from deformkit.gpu.driver import Gpu, Graph  # noqa: E402
 from deformkit.model_file import load_model  # noqa: E402
 from deformkit.ort_adapter import specs_of  # noqa: E402
+from deformkit.trt.native_plugin import NativePlugin  # noqa: E402
 from deformkit.trt.plugin import Plugin  # noqa: E402
 from deformkit.trt.plugin_host import PluginContext, PluginHost  # noqa: E402
 
@@ -32,6 +34,11 @@ AWKWARD_CASES = [
         *("deform_conv-crossed_groups", "masked_conv-unequal_pairs", "masked_conv-kernel_4", "masked_conv-groups"),
     )
 ]
+
+
+@pytest.fixture(params=ADAPTERS, autouse=True)
+def adapter(request, monkeypatch):
+    yield from choose_plugins(request.param, monkeypatch)
 
 
 @pytest.fixture
@@ -139,10 +146,11 @@ def drop_the_last_image(enqueue, self, input_descs, output_descs, *args):
 
 
 @pytest.mark.parametrize("fault", [None, skip_the_launch, drop_the_last_image])
-def test_check_runs_the_plugins_and_catches_their_faults(fault, tmp_path, monkeypatch):
+def test_check_runs_the_plugins_and_catches_their_faults(fault, adapter, tmp_path, monkeypatch):
     if fault:
-        enqueue = Plugin.enqueue
-        monkeypatch.setattr(Plugin, "enqueue", lambda *args: fault(enqueue, *args))
+        plugin = Plugin if adapter == "python" else NativePlugin
+        enqueue = plugin.enqueue
+        monkeypatch.setattr(plugin, "enqueue", lambda *args: fault(enqueue, *args))
     report = deformkit.check(save(deformable_model(), tmp_path / "m.onnx"), shapes=DEFORMABLE_SHAPES)
     assert [row.status for row in report.of(Stage.PLUGINS)] == [Status.FAILED if fault else Status.PASSED] * 3, report
     assert (report.stage_status(Stage.BODIES), report.exit_status) == (Status.PASSED, 1 if fault else 0)

@@ -1,5 +1,6 @@
-"""The native adapters, which the build makes only where it finds an SDK's headers. Each holds its own kernels."""
+"""The native adapters, which the build makes only where it finds an SDK's headers."""
 
+import ctypes
 import os
 from dataclasses import dataclass
 from importlib.resources import files
@@ -8,9 +9,7 @@ from pathlib import Path
 from deformkit.errors import InputError, MachineError
 
 _TENSORRT_REMEDY = "TensorRT_ROOT set to a folder that has TensorRT's include/NvInfer.h"
-_ONNXRUNTIME_REMEDY = (
-    "ONNXRUNTIME_ROOT set to an onnxruntime release for C++, 1.20 or later (conda-forge's onnxruntime-cpp is one)"
-)
+_ONNXRUNTIME_REMEDY = "ONNXRUNTIME_ROOT set to an onnxruntime release for C++ (conda-forge's onnxruntime-cpp is one)"
 
 
 @dataclass(frozen=True)
@@ -30,6 +29,12 @@ class NativeLibrary:
             raise MachineError(f"{self.file_name} was not built. Install deformkit again with {self._remedy}")
         return path
 
+    def load(self) -> ctypes.CDLL:
+        try:
+            return ctypes.CDLL(str(self.require()))
+        except OSError as error:
+            raise MachineError(f"{self.file_name} did not load ({error}). Install deformkit again") from None
+
     def in_use(self) -> Path | None:
         """The path if this package should use the library, and None if it should use its Python adapter."""
         choice = os.environ.get("DEFORMKIT_ADAPTERS")
@@ -44,5 +49,7 @@ class NativeLibrary:
 TENSORRT = NativeLibrary("libdeformkit_trt.so", _TENSORRT_REMEDY)
 # For a bare dlopen or LD_PRELOAD, as in Triton. It registers the library above, which must lie in the same folder.
 TENSORRT_REGISTER = NativeLibrary("libdeformkit_trt_register.so", _TENSORRT_REMEDY)
+# Lets Python call the native plugins with no engine around them.
+TENSORRT_HOST = NativeLibrary("libdeformkit_trt_host.so", _TENSORRT_REMEDY)
 # For RegisterCustomOpsLibrary, and Triton's op_library_filename.
 ONNXRUNTIME = NativeLibrary("libdeformkit_ort.so", _ONNXRUNTIME_REMEDY)

@@ -1,7 +1,7 @@
-"""Run deformkit's CPU kernels inside onnxruntime, as Python custom ops of onnxruntime-extensions.
+"""Run deformkit's CPU kernels inside onnxruntime: from libdeformkit_ort.so, or else as Python custom ops.
 
-Those ops have a fixed input count, take no 16-bit floats and no list attributes, and abort the process on an
-exception. So each node is replaced, in memory, by a call that has none of these needs.
+The Python ops of onnxruntime-extensions have a fixed input count, take no 16-bit floats and no list attributes, and
+abort the process on an exception. So each node is replaced, in memory, by a call that has none of these needs.
 """
 
 import os
@@ -10,14 +10,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import count
 from typing import Any
-from weakref import WeakSet, WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import numpy as np
 import onnx_ir as ir
 import onnxruntime as ort
 from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
 
-from deformkit import callback_errors
+from deformkit import callback_errors, native_libraries
 from deformkit.errors import InputError, MachineError
 from deformkit.files import PathLike
 from deformkit.kernel import Kernel, TensorSpec
@@ -29,6 +29,7 @@ Observer = Callable[[CustomNode, list[np.ndarray], np.ndarray], None]
 HALF_TYPES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 _CALL_DOMAIN = "ai.deformkit.python"
 _FATAL_ONLY = 4
+_NATIVE_PREFIX = "deformkit: "  # starts the messages of libdeformkit_ort.so
 
 
 def specs_of(arrays: Sequence[np.ndarray]) -> list[TensorSpec]:
@@ -75,7 +76,7 @@ class _Unlisted:
 
 _calls: WeakValueDictionary[int, _Call] = WeakValueDictionary()  # each lives as long as its session
 _call_ids = count()
-_registered: WeakSet[ort.SessionOptions] = WeakSet()
+_libraries: WeakKeyDictionary[ort.SessionOptions, set[str]] = WeakKeyDictionary()
 
 
 def _dispatch(*arrays: np.ndarray, call: int) -> tuple[_Unlisted, np.ndarray]:
@@ -142,6 +143,12 @@ def read_weights_beside(source: ModelFile, options: ort.SessionOptions) -> None:
     options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
 
 
+def _register_library(options: ort.SessionOptions, path: str) -> None:
+    if path not in _libraries.setdefault(options, set()):  # a second registration is an error
+        options.register_custom_ops_library(path)
+        _libraries[options].add(path)
+
+
 def _watched(method: Callable[..., Any]) -> Callable[..., Any]:
     def run(*args: Any, **kwargs: Any) -> Any:
         with callback_errors.Watch():
@@ -151,7 +158,7 @@ def _watched(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class KernelSession(ort.InferenceSession):
-    """A session that runs deformkit's nodes on its CPU kernels. It rewrites the graph of `source`."""
+    """A session that runs deformkit's nodes on its CPU kernels, as Python ops. It rewrites the graph of `source`."""
 
     def __init__(
         self,
@@ -167,15 +174,43 @@ class KernelSession(ort.InferenceSession):
             _replace_with_call(call)
         source.model.opset_imports[_CALL_DOMAIN] = 1
         read_weights_beside(source, options)
-        if options not in _registered:  # a second registration is an error
-            options.register_custom_ops_library(LIBRARY_PATH)
-            _registered.add(options)
+        _register_library(options, LIBRARY_PATH)
         with callback_errors.Watch(), translated_errors(source.path):  # constant folding may run a kernel
             super().__init__(source.serialize(function_bodies=False), options, providers or ["CPUExecutionProvider"])
 
     run = _watched(ort.InferenceSession.run)
     run_with_ort_values = _watched(ort.InferenceSession.run_with_ort_values)
     run_with_iobinding = _watched(ort.InferenceSession.run_with_iobinding)
+
+
+def _raising_refusals(method: Callable[..., Any]) -> Callable[..., Any]:
+    def run(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return method(*args, **kwargs)
+        except (ort_errors.InvalidArgument, RuntimeError) as error:  # the second comes from an I/O binding
+            _, found, reason = str(error).partition(f"Status Message: {_NATIVE_PREFIX}")
+            if found:
+                raise InputError(reason) from None
+            raise
+
+    return run
+
+
+class NativeSession(ort.InferenceSession):
+    """A session that runs deformkit's nodes as the custom ops of libdeformkit_ort.so."""
+
+    def __init__(
+        self, source: ModelFile, options: ort.SessionOptions | None = None, providers: Sequence[Any] | None = None
+    ) -> None:
+        options = options or quiet_options()
+        read_weights_beside(source, options)
+        with translated_errors(source.path):
+            _register_library(options, str(native_libraries.ONNXRUNTIME.require()))
+            super().__init__(source.serialize(function_bodies=False), options, providers or ["CPUExecutionProvider"])
+
+    run = _raising_refusals(ort.InferenceSession.run)
+    run_with_ort_values = _raising_refusals(ort.InferenceSession.run_with_ort_values)
+    run_with_iobinding = _raising_refusals(ort.InferenceSession.run_with_iobinding)
 
 
 def ort_session(
@@ -186,4 +221,5 @@ def ort_session(
     The kernels use `options.intra_op_num_threads` threads, or every core. `run` raises InputError if one of them
     refuses its inputs.
     """
-    return KernelSession(load_model(path), options, providers)
+    session = NativeSession if native_libraries.ONNXRUNTIME.in_use() else KernelSession
+    return session(load_model(path), options, providers)

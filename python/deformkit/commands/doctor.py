@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 from importlib import metadata
 from typing import Any
 
+from deformkit import native_libraries
 from deformkit.errors import DeformkitError, MachineError
 
 
@@ -48,7 +49,13 @@ def _export() -> str:
 def _onnxruntime() -> str:
     from deformkit.ort_adapter import ort
 
-    return f"onnxruntime {ort.__version__}, with deformkit's CPU kernels"
+    adapter = "native" if native_libraries.ONNXRUNTIME.in_use() else "Python"
+    return f"onnxruntime {ort.__version__}, with deformkit's CPU kernels as {adapter} ops"
+
+
+def _native(library: native_libraries.NativeLibrary) -> str:
+    library.load()
+    return str(library.path)
 
 
 def _build() -> str:
@@ -66,7 +73,8 @@ def _plugins() -> str:
     if sdk.PLUGIN_OBSTACLE:
         raise MachineError(sdk.PLUGIN_OBSTACLE)
     register_plugins()
-    return f"Python plugins, registered with {sdk.NAME}"
+    adapter = "native" if native_libraries.TENSORRT.in_use() else "Python"
+    return f"{adapter} plugins, registered with {sdk.NAME}"
 
 
 def _gpu() -> str:
@@ -98,6 +106,8 @@ def doctor() -> DoctorReport:
         "onnxruntime": _onnxruntime,
         "build": _build,
         "plugins": _plugins,
+        "native-trt": lambda: _native(native_libraries.TENSORRT),
+        "native-ort": lambda: _native(native_libraries.ONNXRUNTIME),
         "gpu": _gpu,
         "engines": _engines,
     }

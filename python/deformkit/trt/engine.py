@@ -1,5 +1,6 @@
 """Load an engine onto a GPU, or say why that can't be done."""
 
+import os
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from deformkit.errors import InputError, MachineError
 from deformkit.gpu.driver import Gpu
 from deformkit.shapes import Profile, ShapeRange
 from deformkit.trt import sdk
+from deformkit.trt.host_code import has_host_code
 from deformkit.trt.plugin import register_plugins
 from deformkit.trt.sdk import LOGGER, ONNX_TYPES, trt
 
@@ -18,15 +20,23 @@ class Engine:
     """An engine's weights on a GPU, which any number of runners may share.
 
     `inputs` and `outputs` map names to numpy types, and `profiles` lists the input shapes that it takes.
+    An engine with embedded plugins or an embedded runtime runs that code, so it loads only with `allow_host_code`,
+    or with DEFORMKIT_ALLOW_HOST_CODE=1 in the environment.
     """
 
-    def __init__(self, path: files.PathLike, device: int | None = None) -> None:
+    def __init__(self, path: files.PathLike, device: int | None = None, allow_host_code: bool = False) -> None:
         plan = files.read(path)
+        allow_host_code = allow_host_code or os.environ.get("DEFORMKIT_ALLOW_HOST_CODE") == "1"
+        if not allow_host_code and has_host_code(plan):
+            raise InputError(
+                f"{path} holds a library of host code, such as embedded plugins, which loading it would run. "
+                "If you trust the file, set DEFORMKIT_ALLOW_HOST_CODE=1 (or pass allow_host_code=True to Engine)"
+            )
         self.gpu = Gpu(device)
         register_plugins()
         trt.init_libnvinfer_plugins(LOGGER, "")
         with self.gpu, Watch() as watch:
-            self.native = _deserialize(plan)
+            self.native = _deserialize(plan, allow_host_code)
         if self.native is None:
             require_support(self.gpu)
             raise InputError(
@@ -65,12 +75,15 @@ class Engine:
         return ShapeRange(*map(tuple, self.native.get_tensor_profile_shape(name, profile)))
 
 
-def _deserialize(plan: Any) -> Any:
+def _deserialize(plan: Any, allow_host_code: bool = False) -> Any:
     # Not Polygraphy's loader, which lets an engine run host code of its own.
     try:
         runtime = trt.Runtime(LOGGER)
     except TypeError:  # how the bindings report a null runtime
         return None
+    runtime.engine_host_code_allowed = allow_host_code
+    if not allow_host_code:
+        runtime.tempfile_control_flags = 0  # leaves TensorRT no file through which to load a library
     return runtime.deserialize_cuda_engine(plan)
 
 

@@ -2,19 +2,22 @@
 
 import ctypes
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import cache, partial, wraps
 from typing import Any, ParamSpec, TypeVar
 
-from deformkit import callback_errors
-from deformkit.errors import DeformkitError, InputError
+from deformkit import callback_errors, native_libraries
+from deformkit.errors import DeformkitError, InputError, MachineError
 from deformkit.kernel import BoundKernel, Kernel
 from deformkit.operators import OPERATORS, PLUGIN_NAMESPACE, PLUGIN_VERSION, Operator
 from deformkit.trt import fields, formats
 from deformkit.trt.library_alias import alias_library
-from deformkit.trt.sdk import IS_RTX, trt
+from deformkit.trt.native_plugin import NativeCreator, plugin_library
+from deformkit.trt.sdk import IS_RTX, NAME, trt
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
+_registrations = ExitStack()
 
 
 def _reporting(callback: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
@@ -152,20 +155,38 @@ class Creator(trt.IPluginCreatorV3One):
 
 
 @cache
-def _creators() -> list[Creator]:
+def _python_creators() -> dict[str, Creator]:
     """Cached because the registry does not own its creators."""
-    return [Creator(operator) for operator in OPERATORS.values()]
+    return {name: Creator(operator) for name, operator in OPERATORS.items()}
+
+
+def creator_of(op_type: str) -> Creator | NativeCreator:
+    """The creator that `register_plugins` would choose, in a form whose plugins Python can call."""
+    return NativeCreator(op_type) if native_libraries.TENSORRT.in_use() else _python_creators()[op_type]
 
 
 def register_plugins() -> None:
     """Add deformkit's plugins to TensorRT's registry, before your own code parses a model or loads an engine.
 
+    They are those of libdeformkit_trt.so if it was built, and Python plugins otherwise.
     It may be called again, and leaves in place any plugin of the same name that is already registered.
     """
     if IS_RTX:
         alias_library("libtensorrt_rtx.so", "libtensorrt_rtx.so.1")
     registry = trt.get_plugin_registry()
     registered = {(creator.name, creator.plugin_version, creator.plugin_namespace) for creator in registry.all_creators}
-    for creator in _creators():
-        if (creator.name, PLUGIN_VERSION, PLUGIN_NAMESPACE) not in registered:
-            registry.register_creator(creator, PLUGIN_NAMESPACE)
+    missing = [name for name in OPERATORS if (name, PLUGIN_VERSION, PLUGIN_NAMESPACE) not in registered]
+    library = plugin_library() if native_libraries.TENSORRT.in_use() else None
+    if library and len(missing) == len(OPERATORS):  # TensorRT loads all of a library's plugins or none
+        if (handle := registry.load_library(str(library))) is None:
+            raise MachineError(f"{NAME} could not load {library}. Set DEFORMKIT_ADAPTERS=python to do without it")
+        _registrations.callback(registry.deregister_library, handle)
+        return
+    for creator in map(_python_creators().get, missing):
+        registry.register_creator(creator, PLUGIN_NAMESPACE)
+        _registrations.callback(registry.deregister_creator, creator)
+
+
+def deregister_plugins() -> None:
+    """Undo `register_plugins`, so that another adapter or library can take the plugins' names."""
+    _registrations.close()

@@ -8,10 +8,9 @@ import numpy as np
 from deformkit.gpu.arrays import DeviceArray
 from deformkit.gpu.driver import Gpu, Stream
 from deformkit.kernel import Kernel, TensorSpec
-from deformkit.operators import PLUGIN_NAMESPACE, PLUGIN_VERSION
 from deformkit.trt import formats
 from deformkit.trt.fields import Fields
-from deformkit.trt.plugin import register_plugins
+from deformkit.trt.plugin import creator_of
 from deformkit.trt.sdk import ONNX_TYPES, TRT_TYPES, trt
 
 _POISON = 0xFF  # NaN in every float type
@@ -32,9 +31,8 @@ class PluginHost:
     """
 
     def __init__(self, kernel: Kernel, largest: Sequence[TensorSpec], channels_last: bool = False) -> None:
-        register_plugins()
         name = kernel.operator.name
-        creator = trt.get_plugin_registry().get_creator(name, PLUGIN_VERSION, PLUGIN_NAMESPACE)
+        creator = creator_of(name)
         attributes = Fields(kernel.operator, kernel.attributes)
         built = creator.create_plugin(name, attributes.collection, trt.TensorRTPhase.BUILD)
         tensors = [describe(spec) for spec in (*largest, kernel.check(largest))]

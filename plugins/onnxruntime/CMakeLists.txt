@@ -1,0 +1,5 @@
+include_directories(SYSTEM ${ONNXRUNTIME_INCLUDE_DIR})
+
+add_adapter(deformkit_ort SOURCES custom_op.cpp EXPORTS RegisterCustomOps)
+# onnxruntime closes the library with the session options, which a session may outlive.
+target_link_options(deformkit_ort PRIVATE LINKER:-z,nodelete)

@@ -1,0 +1,211 @@
+// One IPluginV3, and one creator, for every operator in the table.
+#include <numeric>
+
+#include "tensorrt/entry_points.h"
+#include "tensorrt/errors.h"
+#include "tensorrt/fields.h"
+#include "tensorrt/formats.h"
+
+namespace dk::trt {
+namespace {
+
+using namespace nvinfer1;
+
+constexpr const char* kPluginVersion = "1";
+
+template <class Body>
+int32_t status_of(Body body) noexcept {
+  return guarded(-1, [&] {
+    body();
+    return 0;
+  });
+}
+
+dk_tensor describe_tensor(const PluginTensorDesc& tensor) { return describe(tensor, tensor.dims); }
+dk_tensor describe_tensor(const DynamicPluginTensorDesc& tensor) { return describe(tensor.desc, tensor.max); }
+
+// One call's tensors, validated. Those of a profile are taken at their maximum.
+struct Tensors {
+  template <class Desc>
+  Tensors(const Definition& definition, const Desc* input_descs, int32_t count, const Desc& output_desc)
+      : output(describe_tensor(output_desc)) {
+    const dk_operator& op = definition.op;
+    require(count <= op.input_count, op.name, ": there are at most ", op.input_count, " inputs, but got ", count);
+    for (int i = 0; i < count; ++i) inputs[i] = describe_tensor(input_descs[i]);
+    throw_on_failure(dk_workspace_size(definition.kernel.get(), inputs, count, &output, true, &workspace_size));
+  }
+
+  dk_tensor inputs[DK_MAX_INPUTS], output;
+  size_t workspace_size;
+};
+
+class Plugin final : public IPluginV3, public IPluginV3OneCore, public IPluginV3OneBuild, public IPluginV3OneRuntime {
+ public:
+  explicit Plugin(std::shared_ptr<const Definition> definition, int32_t tactic = 0)
+      : definition_(std::move(definition)), op_(definition_->op), tactic_(tactic) {}
+
+  IPluginCapability* getCapabilityInterface(PluginCapabilityType type) noexcept override {
+    switch (type) {
+      case PluginCapabilityType::kCORE: return static_cast<IPluginV3OneCore*>(this);
+      case PluginCapabilityType::kBUILD: return static_cast<IPluginV3OneBuild*>(this);
+      case PluginCapabilityType::kRUNTIME: return static_cast<IPluginV3OneRuntime*>(this);
+    }
+    return nullptr;
+  }
+
+  IPluginV3* clone() noexcept override { return new (std::nothrow) Plugin(definition_, tactic_); }
+
+  const char* getPluginName() const noexcept override { return op_.name; }
+  const char* getPluginVersion() const noexcept override { return kPluginVersion; }
+  const char* getPluginNamespace() const noexcept override { return kDomain; }
+
+  int32_t getNbOutputs() const noexcept override { return 1; }
+  const char* getTimingCacheID() noexcept override { return definition_->description.c_str(); }
+  const char* getMetadataString() noexcept override { return definition_->description.c_str(); }
+
+  int32_t getOutputDataTypes(DataType* outputs, int32_t, const DataType* inputs,
+                             int32_t count) const noexcept override {
+    return status_of([&] {
+      require(count > 0, op_.name, ": the input ", op_.inputs[0].name, " is missing");
+      outputs[0] = inputs[0];
+    });
+  }
+
+  int32_t getOutputShapes(const DimsExprs* inputs, int32_t count, const DimsExprs*, int32_t, DimsExprs* outputs,
+                          int32_t, IExprBuilder& expressions) noexcept override {
+    return status_of([&] {
+      outputs[0].nbDims = op_.output_rank;
+      for (int i = 0; i < op_.output_rank; ++i) {
+        const IDimensionExpr*& extent = outputs[0].d[i] = nullptr;
+        for (const auto [input, axis] : std::span(op_.output_shape[i].factors, op_.output_shape[i].count)) {
+          const dk_input& entry = op_.inputs[input];
+          require(input < count, op_.name, ": the input ", entry.name, " is missing");
+          require(axis < inputs[input].nbDims, op_.name, ": ", entry.name, " must have the axes [", entry.axes,
+                  "], but has ", inputs[input].nbDims);
+          const IDimensionExpr* factor = inputs[input].d[axis];
+          extent = extent ? expressions.operation(DimensionOperation::kPROD, *extent, *factor) : factor;
+        }
+      }
+    });
+  }
+
+  bool supportsFormatCombination(int32_t position, const DynamicPluginTensorDesc* tensors, int32_t input_count,
+                                 int32_t) noexcept override {
+    return supports(op_, tensors, position, input_count);
+  }
+
+  // Fails here, where TensorRT takes notice, for whatever would fail in getWorkspaceSize.
+  int32_t configurePlugin(const DynamicPluginTensorDesc* inputs, int32_t count, const DynamicPluginTensorDesc* outputs,
+                          int32_t) noexcept override {
+    return status_of([&] { largest_workspace(inputs, count, outputs[0]); });
+  }
+
+  size_t getWorkspaceSize(const DynamicPluginTensorDesc* inputs, int32_t count, const DynamicPluginTensorDesc* outputs,
+                          int32_t) const noexcept override {
+    return guarded(size_t{0}, [&] { return largest_workspace(inputs, count, outputs[0]); });
+  }
+
+  int32_t getNbTactics() noexcept override { return op_.tactic_count; }
+
+  int32_t getValidTactics(int32_t* tactics, int32_t count) noexcept override {
+    std::iota(tactics, tactics + count, 1);
+    return count == op_.tactic_count ? 0 : -1;
+  }
+
+  const PluginFieldCollection* getFieldsToSerialize() noexcept override { return definition_->serialized.collection(); }
+
+  IPluginV3* attachToContext(IPluginResourceContext*) noexcept override { return clone(); }
+
+  int32_t setTactic(int32_t tactic) noexcept override {
+    return status_of([&] {
+      require(tactic >= 0 && tactic <= op_.tactic_count, op_.name, " has no tactic ", tactic,
+              ". Build the engine again");
+      tactic_ = tactic;
+    });
+  }
+
+  int32_t onShapeChange(const PluginTensorDesc* inputs, int32_t count, const PluginTensorDesc* outputs,
+                        int32_t) noexcept override {
+    input_count_ = 0;  // after a failure, no enqueue may run
+    return status_of([&] {
+      Tensors(*definition_, inputs, count, outputs[0]);
+      input_count_ = count;
+    });
+  }
+
+  int32_t enqueue(const PluginTensorDesc* input_descs, const PluginTensorDesc* output_descs, const void* const* inputs,
+                  void* const* outputs, void* workspace, cudaStream_t stream) noexcept override {
+    return status_of([&] {
+      require(input_count_, op_.name, " can't run, because its input shapes were refused or never set");
+      const Tensors tensors(*definition_, input_descs, input_count_, output_descs[0]);
+      void* data[DK_MAX_INPUTS + 1];
+      for (int i = 0; i < input_count_; ++i) data[i] = const_cast<void*>(inputs[i]);
+      data[input_count_] = outputs[0];
+      throw_on_failure(dk_run_cuda(definition_->kernel.get(), tensors.inputs, input_count_, &tensors.output, data,
+                                   workspace, tensors.workspace_size, tactic_, stream));
+    });
+  }
+
+ private:
+  size_t largest_workspace(const DynamicPluginTensorDesc* inputs, int32_t count,
+                           const DynamicPluginTensorDesc& output) const {
+    for (int i = 0; i < std::min(count, op_.input_count); ++i) {
+      // Fewer channels may need more workspace, where a smaller batch or map never does.
+      const int64_t fewest = inputs[i].min.d[1], most = inputs[i].max.d[1];
+      require(!(op_.inputs[i].flags & DK_CHANNELS_LAST) || inputs[i].max.nbDims < 2 || fewest == most, op_.name, ": ",
+              op_.inputs[i].name, " must have one channel count throughout a profile, but has from ", fewest, " to ",
+              most, ". Give each count a profile of its own");
+    }
+    try {
+      return Tensors(*definition_, inputs, count, output).workspace_size;
+    } catch (const BadInput& error) {
+      refuse("At the profile's maximum shapes, ", error.what());
+    }
+  }
+
+  const std::shared_ptr<const Definition> definition_;
+  const dk_operator& op_;
+  int32_t tactic_;
+  int32_t input_count_ = 0;  // enqueue is not told it
+};
+
+class Creator final : public IPluginCreatorV3One {
+ public:
+  explicit Creator(const dk_operator& op) : op_(op) {
+    for (const dk_attribute& attribute : attributes_of(op)) names_.add(attribute.name, attribute.is_float, {});
+  }
+
+  const char* getPluginName() const noexcept override { return op_.name; }
+  const char* getPluginVersion() const noexcept override { return kPluginVersion; }
+  const char* getPluginNamespace() const noexcept override { return kDomain; }
+  const PluginFieldCollection* getFieldNames() noexcept override { return names_.collection(); }
+
+  IPluginV3* createPlugin(const char*, const PluginFieldCollection* fields, TensorRTPhase phase) noexcept override {
+    return guarded<IPluginV3*>(nullptr, [&] {
+      return new Plugin(std::make_shared<const Definition>(op_, fields, phase == TensorRTPhase::kRUNTIME));
+    });
+  }
+
+ private:
+  const dk_operator& op_;
+  Fields names_;
+};
+
+// Never freed: TensorRT's registry uses its creators as it shuts down, which may be after this library's destructors.
+const std::vector<IPluginCreatorInterface*>* make_creators() {
+  auto* creators = new std::vector<IPluginCreatorInterface*>;
+  for (int i = 0; const dk_operator* op = dk_operator_at(i); ++i) creators->push_back(new Creator(*op));
+  return creators;
+}
+
+}  // namespace
+}  // namespace dk::trt
+
+nvinfer1::IPluginCreatorInterface* const* getCreators(int32_t& count) {
+  count = 0;
+  return dk::trt::guarded<nvinfer1::IPluginCreatorInterface* const*>(nullptr, [&] {
+    static const auto* creators = dk::trt::make_creators();
+    count = int32_t(creators->size());
+    return creators->data();
+  });
+}

@@ -1,0 +1,151 @@
+"""The plugins of libdeformkit_trt.so, behind the methods that the Python plugin has."""
+
+import ctypes
+import weakref
+from collections.abc import Iterable, Sequence
+from ctypes import POINTER, Structure, c_bool, c_char_p, c_int32, c_int64, c_size_t, c_void_p
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from deformkit import callback_errors, native_libraries
+from deformkit.errors import InputError, MachineError
+from deformkit.trt.sdk import trt
+
+_BAD_INPUT = 1
+_MAX_DIMS = 8
+
+
+class _Field(Structure):
+    _fields_ = (("name", c_char_p), ("data", c_void_p), ("type", c_int32), ("length", c_int32))
+
+
+class _Tensor(Structure):
+    _fields_ = (
+        *((name, c_int32) for name in ("type", "format", "rank")),
+        *((name, c_int64 * _MAX_DIMS) for name in ("dims", "min", "max")),
+    )
+
+
+@ctypes.CFUNCTYPE(c_bool, c_int32, c_char_p)
+def _handle_error(status: int, text: bytes) -> bool:
+    message = text.decode(errors="replace")
+    callback_errors.report((InputError if status == _BAD_INPUT else MachineError)(message))
+    return callback_errors.log(message)
+
+
+@cache
+def plugin_library() -> Path:
+    """The library's path. From now on its errors are raised from any `Watch`, as the Python plugin's are."""
+    native_libraries.TENSORRT.load().setDeformkitErrorHandler(_handle_error)
+    return native_libraries.TENSORRT.require()
+
+
+@cache
+def _host() -> ctypes.CDLL:
+    """plugins/tensorrt/host.cpp"""
+    plugin_library()
+    host = native_libraries.TENSORRT_HOST.load()
+    tensors = (c_void_p, POINTER(_Tensor), c_int32)
+    for name, result, arguments in (
+        ("create", c_void_p, (c_char_p, POINTER(_Field), c_int32, c_int32)),
+        ("destroy", None, (c_void_p,)),
+        ("timing_cache_id", c_char_p, (c_void_p,)),
+        ("supports", c_int32, (*tensors, c_int32)),
+        ("configure", c_int32, tensors),
+        ("workspace_size", c_size_t, tensors),
+        ("tactic_count", c_int32, (c_void_p,)),
+        ("tactics", c_int32, (c_void_p, POINTER(c_int32), c_int32)),
+        ("serialized_field", c_int32, (c_void_p, c_int32, POINTER(_Field))),
+        ("attach", c_void_p, (c_void_p,)),
+        ("set_tactic", c_int32, (c_void_p, c_int32)),
+        ("on_shape_change", c_int32, tensors),
+        ("enqueue", c_int32, (*tensors, POINTER(c_void_p), c_void_p, c_void_p)),
+    ):
+        function = getattr(host, f"dk_host_{name}")
+        function.restype, function.argtypes = result, arguments
+    return host
+
+
+def _call(name: str, *arguments: Any) -> Any:
+    with callback_errors.Watch():
+        return getattr(_host(), f"dk_host_{name}")(*arguments)
+
+
+def _convert(tensors: Sequence[Any]) -> tuple[Any, int]:
+    """Descs, dynamic or not, of which the output's is last. Returns them with the input count."""
+    converted = (_Tensor * len(tensors))()
+    for target, tensor in zip(converted, tensors, strict=True):
+        desc = getattr(tensor, "desc", tensor)
+        target.type, target.format, target.rank = int(desc.type), int(desc.format), len(desc.dims)
+        target.dims = tuple(desc.dims)
+        if desc is not tensor:
+            target.min, target.max = tuple(tensor.min), tuple(tensor.max)
+    return converted, len(tensors) - 1
+
+
+class NativeCreator:
+    def __init__(self, op_type: str) -> None:
+        self.name = op_type
+
+    def create_plugin(self, name: str, collection: Iterable[Any], phase: Any) -> "NativePlugin":
+        given = [(field, np.asarray(field.data)) for field in collection]
+        fields = [_Field(field.name.encode(), data.ctypes.data, int(field.type), field.size) for field, data in given]
+        handle = _call("create", self.name.encode(), (_Field * len(fields))(*fields), len(fields), int(phase))
+        return NativePlugin(self.name, handle)
+
+
+class NativePlugin:
+    """Each method goes through the C++ interface, as TensorRT's calls do, and raises the plugin's error."""
+
+    def __init__(self, op_type: str, handle: int | None) -> None:
+        if not handle:
+            raise MachineError(f"{plugin_library()} made no {op_type} plugin. Install deformkit again")
+        weakref.finalize(self, _host().dk_host_destroy, handle).atexit = False
+        self.plugin_name, self._handle = op_type, handle
+        self.timing_cache_id: str = _call("timing_cache_id", handle).decode()
+
+    def _run(self, method: str, *arguments: Any) -> None:
+        if _call(method, self._handle, *arguments):
+            raise MachineError(f"The {self.plugin_name} plugin's {method} failed and gave no reason")
+
+    def supports_format_combination(self, position: int, in_out: Sequence[Any], input_count: int) -> bool:
+        return bool(_call("supports", self._handle, *_convert(in_out), position))
+
+    def configure_plugin(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+        self._run("configure", *_convert([*inputs, *outputs]))
+
+    def get_workspace_size(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> int:
+        return _call("workspace_size", self._handle, *_convert([*inputs, *outputs]))
+
+    def get_valid_tactics(self) -> list[int]:
+        tactics = (c_int32 * _call("tactic_count", self._handle))()
+        self._run("tactics", tactics, len(tactics))
+        return list(tactics)
+
+    def get_fields_to_serialize(self) -> Any:
+        field = _Field()
+        self._fields: list[Any] = []  # the collection only points to them
+        while _call("serialized_field", self._handle, len(self._fields), field):
+            field_type = trt.PluginFieldType(field.type)
+            values = np.empty(field.length, field_type.name.lower())
+            ctypes.memmove(values.ctypes.data, field.data, values.nbytes)
+            self._fields.append(trt.PluginField(field.name.decode(), values, field_type))
+        return trt.PluginFieldCollection(self._fields)
+
+    def attach_to_context(self, context: None) -> "NativePlugin":
+        return NativePlugin(self.plugin_name, _call("attach", self._handle))
+
+    def set_tactic(self, tactic: int) -> None:
+        self._run("set_tactic", tactic)
+
+    def on_shape_change(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+        self._run("on_shape_change", *_convert([*inputs, *outputs]))
+
+    def enqueue(
+        self, input_descs: Any, output_descs: Any, inputs: list[int], outputs: list[int], workspace: int, stream: int
+    ) -> None:
+        data = (c_void_p * (len(inputs) + 1))(*inputs, *outputs)
+        self._run("enqueue", *_convert([*input_descs, *output_descs]), data, workspace, stream)

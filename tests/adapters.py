@@ -1,0 +1,35 @@
+"""Fixtures that choose between the Python and the native adapters."""
+
+import os
+
+import pytest
+
+from deformkit import MachineError, native_libraries
+
+ADAPTERS = ("python", "native")
+
+
+def require_library(library):
+    """The library's path. Without it a test is skipped, unless the variable that asks for the library is set."""
+    variable = "ONNXRUNTIME_ROOT" if library is native_libraries.ONNXRUNTIME else "TensorRT_ROOT"
+    try:
+        return library.require()
+    except MachineError as error:
+        (pytest.fail if os.environ.get(variable) else pytest.skip)(str(error))
+
+
+def choose(adapter, library, monkeypatch):
+    if adapter == "native":
+        require_library(library)
+    monkeypatch.setenv("DEFORMKIT_ADAPTERS", adapter)
+    return adapter
+
+
+def choose_plugins(adapter, monkeypatch):
+    """For `yield from` in a fixture. TensorRT's registry outlives a test, so it is emptied before and after."""
+    from deformkit.trt.plugin import deregister_plugins
+
+    choose(adapter, native_libraries.TENSORRT, monkeypatch)
+    deregister_plugins()
+    yield adapter
+    deregister_plugins()
