@@ -14,6 +14,7 @@ _NODE_TOLERANCES = {ir.DataType.FLOAT: 2e-4, ir.DataType.FLOAT16: 2e-3, ir.DataT
 _MODEL_TOLERANCES = {ir.DataType.FLOAT: 2e-3, ir.DataType.FLOAT16: 2e-2, ir.DataType.BFLOAT16: 8e-2}
 _OPERATORS_THAT_ONLY_COPY = ("TINShift", "PSAMask")
 _WORST_ELEMENT_FACTOR = 4
+_MARK = 3e38
 
 
 class Outcome(NamedTuple):
@@ -40,6 +41,8 @@ def compare(actual: np.ndarray, expected: np.ndarray, tolerance: float) -> Outco
     for values, whose in ((wanted, "the reference"), (got, "the result")):
         if count := np.isnan(values).sum():
             return Outcome(Status.FAILED, f"{whose} holds NaN, in {count} of {values.size} elements")
+    # Models mark places with fp32's largest number, which is infinite in a half type and would drown every error.
+    got, wanted = (np.where(np.abs(values) > _MARK, np.copysign(np.inf, values), values) for values in (got, wanted))
     infinite = np.isinf(got) | np.isinf(wanted)
     if (got[infinite] != wanted[infinite]).any():
         return Outcome(Status.FAILED, "only one side is infinite in some elements")

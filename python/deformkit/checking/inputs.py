@@ -29,10 +29,15 @@ class Sample(NamedTuple):
 
 def load_inputs(inputs: PathLike | Mapping[str, Any] | None, source: ModelFile) -> dict[str, np.ndarray]:
     """The user's arrays, in the model's types."""
+    return read_arrays(inputs, {name: numeric_dtype(value).numpy() for name, value in source.inputs.items()})
+
+
+def read_arrays(inputs: PathLike | Mapping[str, Any] | None, dtypes: Mapping[str, np.dtype]) -> dict[str, np.ndarray]:
+    """The arrays of an .npz file or a dict, each converted to the type that `dtypes` gives its name."""
     arrays = {} if inputs is None else inputs if isinstance(inputs, Mapping) else _read_npz(inputs)
-    if unknown := arrays.keys() - source.inputs.keys():
-        raise InputError(f"The model has no input {min(unknown)!r}. Its inputs are {list(source.inputs)}")
-    return {name: _convert(name, np.asarray(array), source.inputs[name]) for name, array in arrays.items()}
+    if unknown := arrays.keys() - dtypes.keys():
+        raise InputError(f"The model has no input {min(unknown)!r}. Its inputs are {list(dtypes)}")
+    return {name: _convert(name, np.asarray(array), np.dtype(dtypes[name])) for name, array in arrays.items()}
 
 
 def _read_npz(path: PathLike) -> dict[str, np.ndarray]:
@@ -54,15 +59,14 @@ def numeric_dtype(value: ir.Value) -> ir.DataType:
     return value.type.dtype
 
 
-def _convert(name: str, array: np.ndarray, value: ir.Value) -> np.ndarray:
-    dtype = numeric_dtype(value)
-    if dtype == ir.DataType.BFLOAT16 and array.dtype.str == "|V2":  # how numpy saves it
-        array = array.view(dtype.numpy())
-    if array.dtype == dtype.numpy() or array.dtype.kind in "biuf":
-        converted = array.astype(dtype.numpy(), order="C", copy=False)
-        if dtype.is_floating_point() or np.array_equal(converted, array):
+def _convert(name: str, array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    if dtype == ir.DataType.BFLOAT16.numpy() and array.dtype.str == "|V2":  # how numpy saves it
+        array = array.view(dtype)
+    if array.dtype == dtype or array.dtype.kind in "biuf":
+        converted = array.astype(dtype, order="C", copy=False)
+        if dtype.kind not in "biu" or np.array_equal(converted, array):
             return converted
-    raise InputError(f"Input {name!r} must be {dtype.numpy()}, which its {array.dtype} values do not fit")
+    raise InputError(f"Input {name!r} must be {dtype}, which its {array.dtype} values do not fit")
 
 
 def plan_samples(source: ModelFile, profiles: Sequence[Profile], given: Mapping[str, np.ndarray]) -> list[Sample]:
@@ -106,6 +110,8 @@ def _draw(value: ir.Value, shape: Shape, random: np.random.Generator) -> np.ndar
         array = random.standard_normal(shape, np.float32)
     elif dtype == ir.DataType.BOOL or all(use and use.role == Role.SELECTOR for use in uses):
         array = random.integers(2, size=shape)
+    elif dtype == ir.DataType.UINT8:  # pixels, or a mask
+        array = random.integers(256, size=shape) * random.integers(2, size=shape)
     elif all(use and use.name == "shift" for use in uses):  # unlike a level table, any shift is valid
         array = random.integers(-_LARGEST_SHIFT, _LARGEST_SHIFT + 1, shape)
     else:

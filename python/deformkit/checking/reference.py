@@ -1,17 +1,22 @@
-"""The two ways that onnxruntime runs a model: on deformkit's CPU kernels, and on the file's function bodies."""
+"""The two ways that onnxruntime runs a model: on deformkit's CPU kernels, and on the file's function bodies.
 
-from collections.abc import Mapping
+Standard operators run in fp32, because onnxruntime has few CPU kernels for fp16 and bf16. With `rounded`, each result
+is rounded to its own type, as on a GPU, so that an overflow or a loss of accuracy shows.
+"""
+
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 import onnxruntime as ort
+from onnx_ir.passes.common import NameFixPass
 
-from deformkit.model_file import CustomNode, ModelFile, load_model, tensors
+from deformkit.checking.choices import Arrays, Pins, Result, add_choosers
+from deformkit.model_file import CustomNode, ModelFile, tensors, values
 from deformkit.ort_adapter import KernelSession, quiet_options, read_weights_beside, translated_errors
-
-_BFLOAT16 = ir.DataType.BFLOAT16
+from deformkit.passes.editing import FLOAT, HALF_TYPES, Nodes
+from deformkit.passes.precision import widen
 
 
 class NodeRun(NamedTuple):
@@ -25,76 +30,77 @@ class NodeRun(NamedTuple):
 def dtypes_in(model: ir.Model) -> set[ir.DataType | None]:
     casts = (node.attributes.get_int("to") for node in model.graph.all_nodes() if node.op_type == "Cast")
     return {
-        *(value.dtype for value in _values(model)),
+        *(value.dtype for value in values(model)),
         *(tensor.dtype for tensor in tensors(model)),
         *(ir.DataType(code) for code in casts if code),
     }
 
 
-def _values(model: ir.Model) -> list[ir.Value]:
-    values = [value for graph in model.graphs() for value in (*graph.inputs, *graph.initializers.values())]
-    return values + [value for node in model.graph.all_nodes() for value in node.outputs]
-
-
 def _widen(array: np.ndarray) -> np.ndarray:
-    return array.astype(np.float32) if array.dtype == _BFLOAT16.numpy() else array
+    return array.astype(np.float32) if array.dtype in (dtype.numpy() for dtype in HALF_TYPES) else array
 
 
-def _widen_model(model: ir.Model) -> None:
-    """Compute in fp32 what the model computes in bf16, for which onnxruntime has few CPU kernels."""
-    for value in _values(model):
-        if value.const_value is not None and value.const_value.dtype == _BFLOAT16:
-            value.const_value = ir.Tensor(_widen(value.const_value.numpy()), name=value.name)
-        if value.dtype == _BFLOAT16:
-            value.type = ir.TensorType(ir.DataType.FLOAT)
-    for graph in (model.graph, *(function.graph for function in model.functions.values())):
-        for node in graph.all_nodes():
-            for name, item in list(node.attributes.items()):
-                if item.type == ir.AttributeType.TENSOR and not item.is_ref() and item.value.dtype == _BFLOAT16:
-                    node.attributes[name] = ir.AttrTensor(name, ir.Tensor(_widen(item.value.numpy())))
-                elif name in ("to", "dtype", "output_dtype") and item.value == _BFLOAT16:
-                    node.attributes[name] = ir.AttrInt64(name, ir.DataType.FLOAT)
-
-
-def _run(session: ort.InferenceSession, feed: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+def _run(session: ort.InferenceSession, feed: Arrays) -> dict[str, np.ndarray]:
     with translated_errors("these inputs"):
         outputs = session.run(None, {name: _widen(array) for name, array in feed.items()})
     return {output.name: np.asarray(array) for output, array in zip(session.get_outputs(), outputs, strict=True)}
 
 
-def _widened_copy(source: ModelFile) -> ModelFile:
-    copy = load_model(source.path)
-    _widen_model(copy.model)
-    return copy
+class _Reference:
+    _session: ort.InferenceSession
+
+    def __init__(self, source: ModelFile, rounded: bool) -> None:
+        self._source = source.copy()
+        model = self._source.model
+        results = [value for node in model.graph.all_nodes() for value in node.outputs] if rounded else []
+        halves = {value: value.dtype for value in results if isinstance(value.type, ir.TensorType)}
+        widen(model)
+        for value, dtype in halves.items():
+            if dtype in HALF_TYPES:
+                _round(value, dtype)
+        self._choosers = add_choosers(model)
+        NameFixPass()(model)
+
+    def evaluate(self, feed: Arrays, pins: Pins | None = None) -> Result:
+        pinned = {chooser.pin: chooser.feed((pins or {}).get(number)) for number, chooser in enumerate(self._choosers)}
+        outputs = _run(self._session, {**feed, **pinned})
+        return Result(outputs, [chooser.take(outputs) for chooser in self._choosers])
 
 
-class Kernels:
+def _round(value: ir.Value, dtype: ir.DataType) -> None:
+    casts = Nodes()
+    casts.replace(value, casts.cast(casts.cast(value, dtype), FLOAT))
+    casts.nodes[0].replace_input_with(0, value)
+
+
+class Kernels(_Reference):
     """Runs a model on the CPU kernels, each in the types that the file gives its node."""
 
-    def __init__(self, source: ModelFile) -> None:
-        copy = _widened_copy(source)
-        originals = dict(zip(copy.custom_nodes, source.custom_nodes, strict=True))
+    def __init__(self, source: ModelFile, rounded: bool = False) -> None:
+        super().__init__(source, rounded)
+        originals = dict(zip(self._source.custom_nodes, source.custom_nodes, strict=True))
         runs: dict[CustomNode, NodeRun] = {}
 
         def observe(node: CustomNode, inputs: list[np.ndarray], output: np.ndarray) -> None:
             runs.setdefault(originals[node], NodeRun(originals[node], inputs, output))
 
-        self._session = KernelSession(copy, observer=observe)
+        self._session = KernelSession(self._source, observer=observe)
         self._nodes, self._runs = source.custom_nodes, runs
         self._folded = dict(runs)  # nodes with constant inputs run only while the session is made
 
-    def run(self, feed: Mapping[str, np.ndarray]) -> tuple[dict[str, np.ndarray], list[NodeRun]]:
+    def observe(self, feed: Arrays) -> tuple[Result, list[NodeRun]]:
         self._runs.clear()
-        outputs = _run(self._session, feed)
+        result = self.evaluate(feed)
         runs = self._folded | self._runs
-        return outputs, [runs[node] for node in self._nodes if node in runs]
+        return result, [runs[node] for node in self._nodes if node in runs]
+
+    def run(self, feed: Arrays) -> tuple[dict[str, np.ndarray], list[NodeRun]]:
+        result, runs = self.observe(feed)
+        return result.outputs, runs
 
 
-class Bodies:
+class Bodies(_Reference):
     """Runs a model, or one of its nodes, in stock onnxruntime."""
-
-    def __init__(self, source: ModelFile) -> None:
-        self._source = _widened_copy(source)
 
     def has_body(self, node: CustomNode) -> bool:
         return node.node.op_identifier() in self._source.model.functions
@@ -109,9 +115,6 @@ class Bodies:
     @cached_property
     def _session(self) -> ort.InferenceSession:
         return self._open(self._source.model)
-
-    def run(self, feed: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        return _run(self._session, feed)
 
     def run_node(self, run: NodeRun) -> np.ndarray:
         original, model = run.node.node, self._source.model

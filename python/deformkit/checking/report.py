@@ -12,12 +12,14 @@ class Status(StrEnum):
 
 
 class Stage(StrEnum):
+    CONVERSION = "conversion"
     BODIES = "bodies"
     PLUGINS = "plugins"
     ENGINE = "engine"
 
 
 _HEADINGS = {
+    Stage.CONVERSION: "The converted model against the original, in onnxruntime",
     Stage.BODIES: "CPU kernels against the function bodies in stock onnxruntime",
     Stage.PLUGINS: "Each plugin alone on the GPU against its CPU kernel",
     Stage.ENGINE: "The engine against onnxruntime",
@@ -40,9 +42,15 @@ class CheckReport:
     model: str
     engine: str | None
     comparisons: list[Comparison] = field(default_factory=list)
+    conversion: list[str] = field(default_factory=list)  # what was done to the model first
 
     def of(self, stage: Stage) -> list[Comparison]:
         return [comparison for comparison in self.comparisons if comparison.stage == stage]
+
+    @property
+    def stages(self) -> dict[Stage, Status]:
+        """Each stage that applies: the conversion only does if it changes the model's numbers."""
+        return {stage: self.stage_status(stage) for stage in Stage if stage != Stage.CONVERSION or self.of(stage)}
 
     def skip(self, stage: Stage, reason: object, subject: str = "") -> None:
         self.comparisons.append(Comparison(stage, subject, "", Status.NOT_RUN, str(reason)))
@@ -54,7 +62,7 @@ class CheckReport:
     @property
     def exit_status(self) -> int:
         """0 if all that ran agreed, 1 if something did not, 3 if nothing ran or a named engine did not."""
-        statuses = {stage: self.stage_status(stage) for stage in Stage}
+        statuses = self.stages
         if Status.FAILED in statuses.values():
             return 1
         if self.engine is not None:
@@ -69,13 +77,12 @@ class CheckReport:
         return self.passed
 
     def as_json(self) -> dict[str, Any]:
-        stages = {stage: self.stage_status(stage) for stage in Stage}
-        return {"passed": self.passed, "exit_status": self.exit_status, "stages": stages, **asdict(self)}
+        return {"passed": self.passed, "exit_status": self.exit_status, "stages": self.stages, **asdict(self)}
 
     def details(self) -> str:
-        lines = []
-        for stage, heading in _HEADINGS.items():
-            lines.append(f"{heading}: {self.stage_status(stage)}")
+        lines = [f"For this check: {line}" for line in self.conversion]
+        for stage, status in self.stages.items():
+            lines.append(f"{_HEADINGS[stage]}: {status}")
             width = max((len(comparison.subject) for comparison in self.of(stage)), default=0)
             inputs = ""
             for comparison in self.of(stage):

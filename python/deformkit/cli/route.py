@@ -97,10 +97,16 @@ def check(
     tolerance: Annotated[
         float | None, typer.Option(help="The relative L2 error allowed in the outputs. The default suits their type.")
     ] = None,
+    precision: Precision = None,
+    portable: Portable = False,
     as_json: Json = False,
 ) -> None:
-    """Compare kernels, plugins and an engine with onnxruntime."""
-    run(lambda: deformkit.check(model, engine, inputs, parse_options(shape or ()), tolerance), as_json)
+    """Compare kernels, plugins and an engine with onnxruntime.
+
+    The model is converted as build would convert it, and the result is compared with the original too.
+    """
+    options = {"precision": precision, "portable": portable}
+    run(lambda: deformkit.check(model, engine, inputs, parse_options(shape or ()), tolerance, **options), as_json)
 
 
 @app.command()

@@ -39,7 +39,7 @@ class Conversion:
 
     @property
     def changes_numbers(self) -> bool:
-        return self.precision is not None or any(change.becomes for change in self.fused)
+        return bool(self.precision or self.inlined) or any(change.becomes for change in self.fused)
 
     def as_json(self) -> dict[str, Any]:
         return {

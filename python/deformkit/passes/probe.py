@@ -1,5 +1,6 @@
 """Run a model, or a few of its nodes, to learn what its graph does not say."""
 
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -17,8 +18,8 @@ from deformkit.passes.precision import widen
 from deformkit.shapes import Profile, Shape, format_shape
 
 _Extents = Mapping[str, Shape] | tuple[int, int]  # each input's shape, or a guess for the even and the odd axes
-# A batch of 2 comes first, because 1 hides where the batch axis is.
-_RUNS = ((2, ("minimum", "best"), (256, 320)), (1, ("best", "minimum"), (384, 448)))
+_GUESSES = ((256, 320), (384, 448))
+_LARGEST_GUESS = 1 << 27  # elements in all inputs
 
 
 class Observation(NamedTuple):
@@ -53,10 +54,21 @@ class Probe:
             raise Unsupported(f"the model has to be run to tell, and {error}") from None
 
         runs, tried, failures = [], [], []
-        for batch, points, guess in _RUNS:
-            given = [{n: getattr(s, point) for n, s in one.items()} for one in self._profiles[:1] for point in points]
-            for attempt in (*given, guess):
-                feed = {str(value.name): _draw(value, batch, attempt) for value in graph.inputs}
+        first = self._profiles[0] if self._profiles else {}
+        given = [{name: getattr(shapes, point) for name, shapes in first.items()} for point in ("minimum", "best")]
+        given = given if first else []
+        # A batch of 2 comes first, because 1 hides where the batch axis is.
+        for batch, attempts in ((2, [*given, _GUESSES[0]]), (1, [_GUESSES[1], *given[::-1]])):
+            for attempt in attempts:
+                planned = {value: _shape(value, batch, attempt) for value in graph.inputs}
+                if (
+                    attempt in _GUESSES
+                    and not self.has_fixed_extents_after_batch
+                    and sum(map(math.prod, planned.values())) > _LARGEST_GUESS
+                ):
+                    failures.append("its dynamic axes are too many to guess")
+                    continue
+                feed = {str(value.name): _draw(value, shape) for value, shape in planned.items()}
                 described = " ".join(f"{name}:{format_shape(array.shape)}" for name, array in feed.items())
                 if described in tried:
                     continue
@@ -65,7 +77,7 @@ class Probe:
                     with translated_errors(described):
                         arrays = session.run(None, feed)
                 except DeformkitError as error:
-                    failures.append(error)
+                    failures.append(str(error))
                     continue
                 seen = {value: tuple(map(int, a)) for value, a in zip(shapes, arrays[len(contents) :], strict=True)}
                 runs.append(Observation(dict(zip(contents, arrays, strict=False)), seen))
@@ -118,15 +130,16 @@ class Probe:
         return KernelSession(validated(self.path, model), options)
 
 
-def _draw(value: ir.Value, batch: int, others: _Extents) -> np.ndarray:
-    if value.dtype is None or value.shape is None:
+def _shape(value: ir.Value, batch: int, others: _Extents) -> Shape:
+    shape = extents(value)
+    if value.dtype is None or shape is None:
         raise Unsupported(f"the model has to be run to tell, and its input {value.name!r} has no type or rank")
-    shape = []
-    for axis, declared in enumerate(value.shape):
-        if isinstance(declared, int) or axis == 0:
-            shape.append(declared if isinstance(declared, int) else batch)
-        else:
-            shape.append(others[axis % 2] if isinstance(others, tuple) else others[str(value.name)][axis])
+    dynamic = (others * len(shape) if isinstance(others, tuple) else others[str(value.name)])[1:]
+    return tuple(fixed if fixed >= 0 else free for fixed, free in zip(shape, (batch, *dynamic), strict=False))
+
+
+def _draw(value: ir.Value, shape: Shape) -> np.ndarray:
+    assert value.dtype is not None
     if value.dtype.is_floating_point():
         return np.random.default_rng(0).random(shape, np.float32).astype(value.dtype.numpy())
     return np.ones(shape, value.dtype.numpy())
