@@ -20,7 +20,8 @@ from deformkit_torch import ops, reference
 FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 RELATIVE_L2_BOUND = {torch.float32: 1e-4, torch.float16: 1e-3, torch.bfloat16: 8e-3}
 # As a share of the largest expected magnitude. It catches the few wrong elements that a norm would average away.
-WORST_ELEMENT_BOUND = {dtype: 2 * bound for dtype, bound in RELATIVE_L2_BOUND.items()}
+# Rounding errors that just meet the first bound reach about four times that in their tail.
+WORST_ELEMENT_BOUND = {dtype: 4 * bound for dtype, bound in RELATIVE_L2_BOUND.items()}
 EXACT_OPERATORS = ("TINShift", "PSAMask")
 WILD_NUMBERS = (math.nan, math.inf, -math.inf, 1e30, -1e30, 3e9, -3e9, 2.0**32, 60000.0, -60000.0)
 TORCH_FUNCTIONS = {

@@ -1,12 +1,29 @@
 #pragma once
 
-#include <cutlass/fast_math.h>
+#include <bit>
 
 #include "core/tensor.h"
 
 namespace dk {
 
-// Division by multiplication, for kernels. Zero is taken as one: it only arises where nothing is divided.
-inline cutlass::FastDivmod divisor(int value) { return cutlass::FastDivmod(value > 0 ? value : 1); }
+// Divides numbers below 2^31 in two instructions and with no branch. CUTLASS's FastDivmod tests for a divisor of one
+// at every use, which shows in the kernels' inner loops.
+struct Divisor {
+  int value;
+  unsigned multiplier, shift;
+
+  Divisor() = default;
+  // Zero is taken as one: it only arises where nothing is divided.
+  explicit Divisor(int by) : value(by > 0 ? by : 1), shift(31 + std::bit_width(unsigned(value - 1))) {
+    multiplier = unsigned(ceil_div(uint64_t{1} << shift, value));
+  }
+
+  DK_INLINE int quotient(unsigned dividend) const { return int(uint64_t{dividend} * multiplier >> shift); }
+
+  DK_INLINE void operator()(int& whole, int& rest, unsigned dividend) const {
+    whole = quotient(dividend);
+    rest = int(dividend) - whole * value;
+  }
+};
 
 }  // namespace dk

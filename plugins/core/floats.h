@@ -48,10 +48,6 @@ struct Coordinates {
   }
 
   DK_INLINE float operator[](int64_t i) const { return decode(bits(i)); }
-
-  DK_INLINE Coordinates from(unsigned i) const {
-    return {static_cast<const char*>(data) + i * (wide() ? 4u : 2u), is_float32};
-  }
 };
 
 }  // namespace dk

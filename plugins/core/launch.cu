@@ -15,7 +15,7 @@ Device query_device(int ordinal) {
   // What counts is the code that was loaded: a new GPU may be running code that was compiled for an old one.
   cudaFuncAttributes code;
   check_cuda(cudaFuncGetAttributes(&code, probe_kernel));
-  device.can_overlap_launches = code.ptxVersion >= 90;
+  device.runs_hopper_code = code.ptxVersion >= 90;
   return device;
 }
 

@@ -2,23 +2,16 @@
 
 #include <cuda_runtime.h>
 
-#include <cstdlib>
-
 #include "core/operator.h"
 
 namespace dk {
-
-inline int tune(const char* name, int fallback) {
-  const char* v = getenv(name);
-  return v && *v ? atoi(v) : fallback;
-}  // TUNING
 
 void check_cuda(cudaError_t status);
 
 struct Device {
   int processors;
-  int shared_bytes;  // the most that one block can have
-  bool can_overlap_launches;
+  int shared_bytes;       // the most that one block can have
+  bool runs_hopper_code;  // or later, which has bulk copies and overlapping launches
 };
 
 const Device& current_device();
@@ -43,7 +36,7 @@ void launch_kernel(void (*kernel)(Parameters...), Grid grid, cudaStream_t stream
                                   grid.shared_bytes,
                                   stream,
                                   &overlap,
-                                  grid.overlaps_previous && current_device().can_overlap_launches};
+                                  grid.overlaps_previous && current_device().runs_hopper_code};
   check_cuda(cudaLaunchKernelEx(&config, kernel, arguments...));
 }
 

@@ -37,6 +37,11 @@ __device__ __forceinline__ const char* opaque(const char* address) {
   return address;
 }
 
+__device__ __forceinline__ int opaque(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 template <int kLanes, class Value>
 __device__ __forceinline__ Value shuffle(const Value& value, int lane) {
   if constexpr (kLanes == 1) return value;

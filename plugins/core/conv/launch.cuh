@@ -1,6 +1,7 @@
 // Chooses a convolution's tile, and launches its kernels.
 #pragma once
 
+#include "core/conv/finish.cuh"
 #include "core/conv/kernel.cuh"
 
 namespace dk {
@@ -8,36 +9,39 @@ namespace dk {
 template <class Source>
 struct ConvTactic {
   void (*kernel)(ConvProblem, ConvPlan, Source, Tiling);
-  int rows, columns, shared_bytes;
+  int rows, columns, blocks_per_processor, shared_bytes;
 
   template <class T, int kRows, int kColumns>
   static ConvTactic of() {
-    return {conv_kernel<T, Source, kRows, kColumns>, kRows, kColumns,
-            sizeof(typename ConvBlock<T, Source, kRows, kColumns>::Shared)};
+    using Tile = ConvTile<T, Source, kRows, kColumns>;
+    return {conv_kernel<Tile>, kRows, kColumns, Tile::kBlocksPerProcessor, sizeof(typename Tile::Shared)};
   }
 
   bool fits(const Device& device) const { return shared_bytes <= device.shared_bytes; }
 
   Tiling tiling(const ConvProblem& problem, const Device& device) const {
-    const int per_processor = std::min(blocks_per_processor(rows, columns), device.shared_bytes / shared_bytes);
+    const int per_processor = std::min(blocks_per_processor, device.shared_bytes / shared_bytes);
     const int by_memory = int(kMaxPartialBytes / (rows * columns * sizeof(float)));
     const int group_tiles = ceil_div(problem.group_outputs(), columns);
-    return {rows, columns, std::min(tune("DK_RESIDENT", device.processors * per_processor), by_memory),
-            divisor(group_tiles), divisor(group_tiles * problem.groups)};
+    return {rows, columns, std::min(device.processors * per_processor, by_memory), Divisor(group_tiles),
+            Divisor(group_tiles * problem.groups)};
   }
 
   int64_t tiles(const Tiling& tiling, int64_t row_count) const {
-    return ceil_div(row_count, rows) * tiling.all_tiles.divisor;
+    return ceil_div(row_count, rows) * tiling.all_tiles.value;
   }
 
-  // In cycles of the shared-memory and L1 pipe, which is what bounds the kernel.
+  // In cycles, fitted to an H100. A step costs a fixed part, the gathering of its rows and the moving of its weights.
   double cost(const ConvProblem& problem, const ConvPlan& plan, const Device& device, int64_t row_count) const {
     const Tiling layout = tiling(problem, device);
     const int64_t count = tiles(layout, row_count);
     const int splits = split_count(count, plan.reduction.steps, layout.resident_blocks);
-    const double step = 200 + rows * (Source::kCorners + 3) + columns * (1 + rows / 64);
-    const double block = step * ceil_div(plan.reduction.steps, splits) + 2000 + rows * columns / (splits > 1 ? 2 : 8);
-    return ceil_div(count * splits, device.processors) * block + (splits > 1 ? 3000 : 0);
+    const double per_row = Source::kCorners == 4 ? 8 : 3,
+                 per_column = (problem.x.dtype == DK_FLOAT32 ? 6 : 3) + rows / 128;
+    const double step = 300.0 / blocks_per_processor + rows * per_row + columns * per_column;
+    const double block = step * ceil_div(plan.reduction.steps, splits) + 8000.0 / blocks_per_processor +
+                         rows * columns / (splits > 1 ? 3 : 8);
+    return ceil_div(count * splits, device.processors) * block + (splits > 1 ? 4000 : 0);
   }
 };
 
@@ -59,12 +63,16 @@ void launch_conv(const ConvProblem& problem, const ConvPlan& plan, const Source&
   const Tiling tiling = tactic.tiling(problem, device);
   const int64_t tiles = tactic.tiles(tiling, problem.output_pixels());
   require(tiles <= INT32_MAX, "the tensors are too large for one launch");
-  const int splits = split_count(Source::kCountsOnDevice ? 1 : tiles, plan.reduction.steps, tiling.resident_blocks);
+  const int splits = split_count(Source::kSkipsRows ? 1 : tiles, plan.reduction.steps, tiling.resident_blocks);
   const int64_t blocks =
-      Source::kCountsOnDevice ? std::min<int64_t>(tiles * splits, tiling.resident_blocks) : tiles * splits;
+      Source::kSkipsRows ? std::min<int64_t>(tiles * splits, tiling.resident_blocks) : tiles * splits;
   launch_kernel(tactic.kernel, {blocks, kConvThreads, size_t(tactic.shared_bytes), follows_own_kernel}, launch.stream,
                 problem, plan, source, tiling);
-  if (splits > 1) add_partials(problem, plan, tiling, std::min<int64_t>(tiles, tiling.resident_blocks / 2), launch);
+  if (splits == 1 && !Source::kSkipsRows) return;
+  const int64_t split_tiles = std::min<int64_t>(tiles, tiling.resident_blocks / 2);
+  const int64_t adding_blocks = split_tiles * tiling.rows * tiling.columns / kOctet / kFinishThreads;
+  launch_kernel(finish_kernel<T, Source>, {std::max<int64_t>(adding_blocks, 1), kFinishThreads, 0, true}, launch.stream,
+                problem, plan, source, tiling);
 }
 
 }  // namespace dk

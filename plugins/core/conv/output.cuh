@@ -37,7 +37,7 @@ __device__ __forceinline__ void store_octet(const ConvProblem& problem, const Co
 struct Tiling {
   int rows, columns;  // of a tile
   int resident_blocks;
-  cutlass::FastDivmod group_tiles, all_tiles;  // across one weight group's outputs, and across all
+  Divisor group_tiles, all_tiles;  // across one weight group's outputs, and across all
 
   struct Place {
     int first_row, group, first_channel, channels;
@@ -52,8 +52,9 @@ struct Tiling {
   }
 };
 
-// Adds the partial sums of split tiles, in a fixed order.
-void add_partials(const ConvProblem& problem, const ConvPlan& plan, const Tiling& tiling, int64_t most_tiles,
-                  const Launch& launch);
+// Partial sums lie in blocks of 8 x 8, which is what a warp holds of the tensor cores' result.
+__device__ __forceinline__ unsigned partial_index(unsigned row, unsigned column, unsigned columns) {
+  return row / 8 * 8 * columns + column / 8 * 64 + row % 8 * 8 + column % 8;
+}
 
 }  // namespace dk

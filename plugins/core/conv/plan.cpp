@@ -27,7 +27,8 @@ ConvPlan::ConvPlan(const ConvProblem& problem, Workspace& workspace) : reduction
     return {workspace.take<char>(pixels * vectors * kVectorBytes), unsigned(vectors * kVectorBytes)};
   };
   packs_x = !whole_octets || !pixel_pitch(problem.x) || problem.x.size() == 0;
-  packs_weight = !whole_octets || !pixel_pitch(problem.weight) || problem.weight.dtype == DK_FLOAT32;
+  packs_weight = !whole_octets || !pixel_pitch(problem.weight) ||
+                 pixel_pitch(problem.weight) * problem.window.taps() > INT32_MAX || problem.weight.dtype == DK_FLOAT32;
   x = list(problem.x, packs_x, int64_t{problem.groups} * reduction.group_vectors());
   weight = list(problem.weight, packs_weight, reduction.group_vectors());
   vector_output = problem.aligned && pixel_pitch(problem.output) && problem.group_outputs() % kOctet == 0;

@@ -8,7 +8,6 @@
 
 namespace dk {
 
-constexpr int kConvThreads = 256;
 constexpr int kVectorBytes = 16, kStepVectors = 8, kStepBytes = kVectorBytes * kStepVectors;
 constexpr int kOctet = 8;  // channels
 
@@ -18,7 +17,7 @@ constexpr int kOctet = 8;  // channels
 struct Reduction {
   int segment_channels, segment_vectors, segments;  // the last within a weight group
   int unit_vectors_log2, units, steps;
-  cutlass::FastDivmod taps, chunks, segments_per_offset_group;
+  Divisor taps, chunks, segments_per_offset_group;
 
   explicit Reduction(const ConvProblem& problem) {
     const int per_offset_group = int(problem.x.shape[1]) / problem.offset_groups;
@@ -31,9 +30,9 @@ struct Reduction {
     const int chunk_count = ceil_div(segment_vectors, 1 << unit_vectors_log2);
     units = segments * chunk_count * problem.window.taps();
     steps = ceil_div(units, step_units());
-    taps = divisor(problem.window.taps());
-    chunks = divisor(chunk_count);
-    segments_per_offset_group = divisor(per_offset_group / segment_channels);
+    taps = Divisor(problem.window.taps());
+    chunks = Divisor(chunk_count);
+    segments_per_offset_group = Divisor(per_offset_group / segment_channels);
   }
 
   DK_INLINE int step_units() const { return kStepVectors >> unit_vectors_log2; }

@@ -28,7 +28,7 @@ struct ConvProblem {
   Window window;
   int groups, offset_groups = 1;
   bool aligned;
-  cutlass::FastDivmod kernel_width;
+  Divisor kernel_width;
 
   // Both operators have x, a map of the output's size, the weight and the bias as their first inputs.
   explicit ConvProblem(const Call& call)
@@ -39,7 +39,7 @@ struct ConvProblem {
         window(call, {int(weight.shape[2]), int(weight.shape[3])}),
         groups(weight.shape[1] ? int(x.shape[1] / weight.shape[1]) : 1),
         aligned(call.aligned),
-        kernel_width(divisor(window.kernel.w)) {}
+        kernel_width(Divisor(window.kernel.w)) {}
 
   DK_INLINE Pair input_plane() const { return {int(x.shape[2]), int(x.shape[3])}; }
   DK_INLINE Pair output_plane() const { return {int(output.shape[2]), int(output.shape[3])}; }

@@ -3,24 +3,20 @@
 
 #include <cute/tensor.hpp>
 
-#include "core/conv/plan.h"
-#include "core/pack.cuh"
+#include "core/conv/tile.cuh"
 
 namespace dk {
 
-// Where a 16-byte vector of a tile's row lies. This is the 128-byte swizzle that wgmma and ldmatrix both read.
-__device__ __forceinline__ int swizzled(int row, int vector) {
-  return row * kStepBytes + (vector ^ row % 8) * kVectorBytes;
-}
-
 // A row holds 64 halves, or the high and then the low parts of 32 floats.
-template <class T, int kRows, int kColumns>
+template <class ConvTile>
 class TileProduct {
+  using T = typename ConvTile::T;
+  static constexpr int kRows = ConvTile::kRows, kColumns = ConvTile::kColumns;
   using Element = std::conditional_t<std::is_same_v<T, __half>, cute::half_t, cute::bfloat16_t>;
 
   DK_INLINE static constexpr auto make_mma() {
     using namespace cute;
-    constexpr int kDown = kRows / 64, kAcross = 2 / kDown;
+    constexpr int kDown = kRows / 64, kAcross = kConvThreads / 128 / kDown;
 #ifdef CUTE_ARCH_MMA_SM90A_ENABLED
     using WarpgroupTile = Shape<_64, Int<kColumns / kAcross>, _64>;
     return make_tiled_mma(GMMA::ss_op_selector<Element, Element, float, WarpgroupTile>(),

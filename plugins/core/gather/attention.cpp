@@ -10,9 +10,7 @@ struct HostGeometry {
   std::vector<int> level_of_point;
 
   DK_INLINE Pair origin(int) const { return {}; }
-  DK_INLINE PlacedSample place(Pair, int point, float x, float y) const {
-    return levels.place(level_of_point[point], x, y);
-  }
+  DK_INLINE LevelTable::Frame frame(int point) const { return levels.frame(level_of_point[point]); }
 };
 
 void check_levels(const LevelTable& levels, int pixels) {

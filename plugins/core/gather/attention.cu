@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "core/gather/attention.h"
 #include "core/gather/kernel.cuh"
 
@@ -23,7 +25,7 @@ struct DeviceGeometry {
   LevelTable levels;
   int pixels;
   bool queries_are_pixels, equal_counts;
-  cutlass::FastDivmod level_points;
+  Divisor level_points;
   PointEnds few_ends;
   const int* many_ends;
 
@@ -48,13 +50,13 @@ struct DeviceGeometry {
     return valid;
   }
 
-  __device__ __forceinline__ PlacedSample place(Pair, int point, float x, float y) const {
+  __device__ __forceinline__ LevelTable::Frame frame(int point) const {
     int level = 0;
     if (equal_counts)
-      level = level_points.div(point);
+      level = level_points.quotient(point);
     else
       while (point >= (many_ends ? many_ends[level] : few_ends.values[level])) ++level;
-    return levels.place(level, x, y);
+    return levels.frame(level);
   }
 };
 
@@ -73,9 +75,15 @@ void attention_cuda(const Attention& attention, const Launch& launch) {
                   many_ends + first);
   const bool encoder = problem.queries == problem.pixels;
   const DeviceGeometry geometry{
-      levels,    problem.pixels, encoder, ends.empty(), divisor(problem.points / std::max(levels.count, 1)),
+      levels,    problem.pixels, encoder, ends.empty(), Divisor(problem.points / std::max(levels.count, 1)),
       {ends, 0}, many_ends};
-  gather_cuda(problem, geometry, encoder, launch);
+  constexpr int kRun = 4;
+  const auto is_aligned = [](const PointArray& array) {
+    return (uintptr_t(array.data) | array.query_bytes | array.group_bytes) % 8 == 0;
+  };
+  const bool has_runs = ends.empty() && geometry.level_points.value % kRun == 0 && is_aligned(problem.positions) &&
+                        is_aligned(problem.weights);
+  (has_runs ? gather_cuda<kRun, DeviceGeometry> : gather_cuda<1, DeviceGeometry>)(problem, geometry, encoder, launch);
 }
 
 }  // namespace dk

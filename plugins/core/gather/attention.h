@@ -22,12 +22,22 @@ struct LevelTable {
     return small && start + height * width <= uint64_t(pixels) ? int64_t(height * width) : -1;
   }
 
-  DK_INLINE PlacedSample place(int level, float x, float y) const {
+  struct Frame {
+    Pair size;
+    int start;
+
+    DK_INLINE int width() const { return size.w; }
+    DK_INLINE Sample place(Pair, float x, float y) const {
+      return bilinear(split_position(y, float(size.h), -0.5f, 0), split_position(x, float(size.w), -0.5f, 0), size,
+                      start);
+    }
+  };
+
+  // An empty level may start past the last pixel, and its samples must still point at one.
+  DK_INLINE Frame frame(int level) const {
     const Pair size = plane(level);
     const int start = starts.low_word(level);
-    return {bilinear(split_position(y, float(size.h), -0.5f, 0), split_position(x, float(size.w), -0.5f, 0), size,
-                     size.h && size.w ? start : 0),
-            size.w};
+    return {size, size.h && size.w ? start : 0};
   }
 };
 

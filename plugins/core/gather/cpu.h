@@ -75,8 +75,10 @@ DK_VECTORIZED void gather_queries(const GatherProblem& problem, const Geometry& 
       if (problem.softmax) softmax_in_place(weights);
       int count = 0;
       for (int point = 0; point < problem.points; ++point) {
-        const PlacedSample sample = geometry.place(origin, point, xy[2 * point], xy[2 * point + 1]);
-        windows[count] = weighted_window(sample, weights[point], image + group * problem.channels, pitch, sample.width);
+        const auto frame = geometry.frame(point);
+        const Sample sample = frame.place(origin, xy[2 * point], xy[2 * point + 1]);
+        windows[count] =
+            weighted_window(sample, weights[point], image + group * problem.channels, pitch, frame.width());
         count += sample.inside;
       }
       sum_windows(windows.data(), count, problem.channels, sums.data());

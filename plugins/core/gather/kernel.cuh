@@ -1,144 +1,173 @@
 // A block takes a compact tile of queries and one cache line's worth of channels, so that neighbours share their
-// samples in L1. A team of lanes holds one group's channels. Each lane places one point, and the team then reads them
-// in turn.
+// samples in L1. A team of lanes holds one group's channels. Each lane places a run of points, and the team then reads
+// them in turn.
 //
 // On the device, a Geometry has:
-//   PlacedSample place(Pair origin, int point, float x, float y) const;
-//   bool arrange(int rank, Query& query) const;   // the query to work on at this rank; false if the tables are wrong
-//   static constexpr bool kOnePlane;              // all points of all queries sample planes of one width
+//   Frame frame(int point) const;                // what a run of points shares, with place(origin, x, y)
+//   bool arrange(int rank, Query& query) const;  // the query to work on at this rank; false if the tables are wrong
+//   static constexpr bool kOnePlane;             // all points sample planes of one width
 #pragma once
 
 #include "core/divisor.h"
 #include "core/gather/tap.cuh"
 #include "core/launch.cuh"
 
-#ifndef GATHER_THREADS
-#define GATHER_THREADS 1024
-#endif
-
 namespace dk {
 
+constexpr int kGatherThreads = 384, kGatherBlocks = 2;  // 80 registers, enough to read two points ahead
+
 struct alignas(16) Query {
-  unsigned image, index;  // both count from the block's first image
+  unsigned image, index;  // both count from the launch's first image
   Pair origin;
 };
 
 struct GatherPlan {
-  int tile;                         // queries in a block
-  int slab_teams_log2;              // teams that a block gives to each query
-  cutlass::FastDivmod slabs;        // blocks that share a tile
-  cutlass::FastDivmod group_teams;  // teams that share a wide group
-  cutlass::FastDivmodU64 queries;
+  int tile;             // queries in a block
+  int slab_teams_log2;  // teams that a block gives to each query
+  Divisor slabs;        // blocks that share a tile
+  Divisor group_teams;  // teams that share a wide group
+  Divisor queries;
 };
 
-template <class T, int kVector, int kLanes, class Geometry>
-__global__ void __launch_bounds__(GATHER_THREADS, 1)
+// Runs of more than one number are aligned to 8 bytes.
+template <class T, int kCount, bool kAligned>
+__device__ __forceinline__ void load_numbers(const char* address, bool is_float32, float (&numbers)[kCount]) {
+  const auto load = [&](auto type) {
+    using C = typename decltype(type)::type;
+    using Part = Pack<C, kAligned ? 8 / sizeof(C) : 1>;
+    constexpr int kPart = sizeof(Part) / sizeof(C);
+#pragma unroll
+    for (int first = 0; first < kCount; first += kPart) {
+      const auto part = load_constant<Part>(address + first * sizeof(C));
+#pragma unroll
+      for (int i = 0; i < kPart; ++i) numbers[first + i] = float(part[i]);
+    }
+  };
+  if (sizeof(T) == 4 || is_float32)
+    load(Type<float>{});
+  else
+    load(Type<T>{});
+}
+
+template <class T, int kVector, int kLanes, int kRun, class Geometry>
+__global__ void __launch_bounds__(kGatherThreads, kGatherBlocks)
     gather_kernel(const __grid_constant__ GatherProblem problem, const __grid_constant__ Geometry geometry,
                   const GatherPlan plan) {
+  using LaneTap = Tap<T, kVector>;
   extern __shared__ Query tile_queries[];
+  const PointArray &positions = problem.positions, &weights = problem.weights;
   int tile, slab;
-  plan.slabs(tile, slab, blockIdx.x);
-  const int64_t first = int64_t{tile} * plan.tile;
-  const int count = int(min(problem.images * problem.queries - first, int64_t{plan.tile}));
-  uint64_t first_image, first_rank;
-  plan.queries(first_image, first_rank, first);
-
-  bool valid = true;
-  for (int i = threadIdx.x; i < count; i += blockDim.x) {
-    uint64_t image, rank;
-    plan.queries(image, rank, first_rank + i);
-    Query query{unsigned(image), unsigned(rank), {}};
-    valid = geometry.arrange(int(rank), query);
-    query.index += query.image * problem.queries;
-    tile_queries[i] = query;
-  }
-  valid = __syncthreads_and(valid);
+  plan.slabs(tile, slab, gridDim.x - 1 - blockIdx.x);  // an encoder's last queries are its slowest
+  const int first = tile * plan.tile, count = min(int(problem.images) * problem.queries - first, plan.tile);
 
   const int lane = threadIdx.x % kLanes, team = threadIdx.x / kLanes;
   int group, part;
   plan.group_teams(group, part, (slab << plan.slab_teams_log2) + (team & ((1 << plan.slab_teams_log2) - 1)));
-  int channel = (part * kLanes + lane) * kVector;
+  const int channel = (part * kLanes + lane) * kVector;
   const bool has_channels = group < problem.groups && channel < problem.channels;
   group = min(group, problem.groups - 1);  // idle lanes still place points and shuffle
-  channel = group * problem.channels + min(channel, problem.channels - kVector);
+  const unsigned byte = (group * problem.channels + min(channel, problem.channels - kVector)) * sizeof(T);
   const unsigned pitch = problem.groups * problem.channels * sizeof(T);
-  const int points = valid ? problem.points : 0;
-
-  const int64_t first_row = first_image * problem.queries, image_bytes = int64_t{problem.pixels} * pitch;
-  const PointArray &positions = problem.positions, &weights = problem.weights;
-  using LaneTap = Tap<T, kVector>;
+  int slot = team >> plan.slab_teams_log2;
+  bool valid = true;
+  for (int i = threadIdx.x; i < count; i += blockDim.x) {
+    int image, rank;
+    plan.queries(image, rank, first + i);
+    Query query{unsigned(image), unsigned(rank), {}};
+    valid = geometry.arrange(rank, query);
+    query.index += image * problem.queries;
+    tile_queries[i] = query;
+  }
+  valid = __syncthreads_and(valid);
+  const int runs = valid ? problem.points / kRun : 0;
 
 #pragma unroll 1
-  for (int slot = team >> plan.slab_teams_log2; __any_sync(~0u, slot < count);
-       slot += blockDim.x / kLanes >> plan.slab_teams_log2) {
+  for (; __any_sync(~0u, slot < count); slot += blockDim.x / kLanes >> plan.slab_teams_log2) {
     const Query query = tile_queries[min(slot, count - 1)];
-    const char* plane = opaque(static_cast<const char*>(problem.values) + first_image * image_bytes +
-                               query.image * image_bytes + unsigned(channel * sizeof(T)));
-    const char* next_position = positions.address(first_row, group) + uint64_t{query.index} * positions.query_bytes;
-    const char* next_weight = weights.address(first_row, group) + uint64_t{query.index} * weights.query_bytes;
-    const auto logits = weights.at<T>(next_weight);
-    next_position += 2 * lane * positions.number_bytes;
-    next_weight += lane * weights.number_bytes;
-    // A point's numbers are read one round ahead, and converted only when they are needed.
-    unsigned x = 0, y = 0, weight = 0;
-    const auto fetch = [&](int point) {
-      if (point >= points) return;
-      x = positions.at<T>(next_position).bits(0), y = positions.at<T>(next_position).bits(1);
-      weight = weights.at<T>(next_weight).bits(0);
-      next_position += 2 * kLanes * positions.number_bytes;
-      next_weight += kLanes * weights.number_bytes;
+    const char* plane = opaque(static_cast<const char*>(problem.values) + query.image * problem.image_bytes + byte);
+    const auto load_weights = [&](int run, float (&numbers)[kRun]) {
+      const char* address = weights.address(query.index, group) + run * kRun * weights.number_bytes;
+      load_numbers<T, kRun, (kRun > 1)>(address, weights.is_float32, numbers);
     };
 
-    fetch(lane);
     Softmax<kLanes> softmax;
-    if (problem.softmax) softmax.prepare(logits, lane, points);
     float sums[kVector] = {};
 #pragma unroll 1
-    for (int done = 0; done < points; done += kLanes) {
-      const auto xy = positions.at<T>(nullptr);
-      const float given = logits.decode(weight);
-      const auto own =
-          LaneTap::of(geometry.place(query.origin, min(done + lane, points - 1), xy.decode(x), xy.decode(y)),
-                      problem.softmax ? softmax(given) : given);
-      fetch(done + kLanes + lane);
+    for (int done = 0; done < runs; done += kLanes) {
+      const int run = min(done + lane, runs - 1);
+      float xy[2 * kRun], given[kRun];
+      const auto frame = geometry.frame(run * kRun);
+      load_numbers<T, 2 * kRun, (kRun > 1)>(
+          positions.address(query.index, group) + run * 2 * kRun * positions.number_bytes, positions.is_float32, xy);
+      load_weights(run, given);
+      if (problem.softmax) {
+        if (done == 0) {
+          softmax.add(given, lane < runs);
+#pragma unroll 1
+          for (int later = kLanes; later < runs; later += kLanes) {
+            float logits[kRun];
+            load_weights(min(later + lane, runs - 1), logits);
+            softmax.add(logits, later + lane < runs);
+          }
+          softmax.finish();
+        }
+#pragma unroll
+        for (float& weight : given) weight = softmax(weight);
+      }
+      LaneTap own[kRun];
+#pragma unroll
+      for (int i = 0; i < kRun; ++i)
+        own[i] = LaneTap::of(frame.place(query.origin, xy[2 * i], xy[2 * i + 1]), given[i]);
       const auto add = [&](int from) {
-        own.template from_lane<kLanes, Geometry::kOnePlane>(from).add_to(sums, plane, pitch);
+        const int width = Geometry::kOnePlane ? frame.width() : shuffle<kLanes>(frame.width(), from);
+#pragma unroll
+        for (const LaneTap& tap : own) tap.template from_lane<kLanes>(from).add_to(sums, plane, pitch, width);
       };
-      if (done + kLanes <= points) {
+      if (kRun == 1 && done + kLanes <= runs) {
 #pragma unroll
         for (int from = 0; from < kLanes; ++from) add(from);
       } else {
 #pragma unroll 1
-        for (int from = 0; from < points - done; ++from) add(from);
+        for (int from = 0; from < min(runs - done, kLanes); ++from) add(from);
       }
     }
-    char* output = static_cast<char*>(problem.output) + first_row * pitch + uint64_t{query.index} * pitch;
     if (has_channels && slot < count)
-      *reinterpret_cast<Pack<T, kVector>*>(output + unsigned(channel * sizeof(T))) =
+      *reinterpret_cast<Pack<T, kVector>*>(static_cast<char*>(problem.output) + uint64_t{query.index} * pitch + byte) =
           LaneTap::result(sums, valid ? 1 : NAN);
   }
 }
 
-template <class T, int kVector, int kLanes, class Geometry>
+// `queries_are_pixels` says that neighbouring queries are likely to sample neighbouring pixels.
+template <class T, int kVector, int kLanes, int kRun, class Geometry>
 void launch_gather(const GatherProblem& problem, const Geometry& geometry, bool queries_are_pixels,
                    const Launch& launch) {
   const int group_teams = ceil_div(problem.channels, kVector * kLanes), teams = problem.groups * group_teams;
   int slab_teams_log2 = 0;
-  while (kLanes << slab_teams_log2 < tune("DK_SLAB", 8) && 1 << slab_teams_log2 < teams) ++slab_teams_log2;
+  while (kLanes << slab_teams_log2 < 8 && 1 << slab_teams_log2 < teams) ++slab_teams_log2;
   const int slabs = ceil_div(teams, 1 << slab_teams_log2), query_lanes = kLanes << slab_teams_log2;
-  const int64_t rows = problem.images * problem.queries;
 
-  constexpr int kThreads[] = {128, 256, 512};
-  int threads = launch.tactic ? kThreads[launch.tactic - 1] : queries_are_pixels ? 512 : 128;
-  threads = tune("DK_THREADS", threads);
-  const int tile = threads / query_lanes * tune("DK_PASSES", 1);
-  const GatherPlan plan{tile, slab_teams_log2, divisor(slabs), divisor(group_teams),
-                        cutlass::FastDivmodU64(problem.queries)};
-  launch_kernel(gather_kernel<T, kVector, kLanes, Geometry>,
-                {ceil_div(rows, tile) * slabs, threads, tile * sizeof(Query)}, launch.stream, problem, geometry, plan);
+  // Large tiles share more samples. They are sized so that their last wave fills the GPU too.
+  constexpr int kMostPasses[kGatherTactics] = {1, 3, 8};
+  const int64_t wave = int64_t{current_device().processors} * kGatherBlocks * kGatherThreads;
+  const int64_t all_passes = ceil_div(problem.images * problem.queries * slabs * query_lanes, wave);
+  const int by_rule = queries_are_pixels && all_passes > 1 ? kGatherTactics : 1;
+  const int most_passes = kMostPasses[(launch.tactic ? launch.tactic : by_rule) - 1];
+  const int threads = most_passes == 1 ? 128 : kGatherThreads;
+  const int tile = threads / query_lanes * int(ceil_div(all_passes, ceil_div(all_passes, most_passes)));
+  const GatherPlan plan{tile, slab_teams_log2, Divisor(slabs), Divisor(group_teams), Divisor(problem.queries)};
+
+  // The kernel numbers queries in 32 bits, so a larger batch goes in parts.
+  const int64_t part_images = (kMaxPlane - 1) / problem.queries;
+  for (int64_t first = 0; first < problem.images; first += part_images) {
+    const GatherProblem part = problem.part(first, std::min(part_images, problem.images - first));
+    launch_kernel(gather_kernel<T, kVector, kLanes, kRun, Geometry>,
+                  {ceil_div(part.images * part.queries, tile) * slabs, threads, tile * sizeof(Query)}, launch.stream,
+                  part, geometry, plan);
+  }
 }
 
-template <class Geometry>
+// With a kRun above one, the caller has checked that runs are aligned and that each shares one frame.
+template <int kRun, class Geometry>
 void gather_cuda(const GatherProblem& problem, const Geometry& geometry, bool queries_are_pixels,
                  const Launch& launch) {
   if (problem.pixels == 0) {
@@ -147,15 +176,15 @@ void gather_cuda(const GatherProblem& problem, const Geometry& geometry, bool qu
   }
   with_float_type(problem.dtype, [&](auto type) {
     using T = typename decltype(type)::type;
-    constexpr int kWide = 16 / sizeof(T);
-    auto run = launch_gather<T, 1, 8, Geometry>;
+    constexpr int kWide = 16 / sizeof(T), kHalf = kWide / 2;
+    auto run = launch_gather<T, 1, 8, 1, Geometry>;
     if (problem.aligned && problem.channels % kWide == 0) {
       const int vectors = problem.channels / kWide;
-      run = vectors <= 2   ? launch_gather<T, kWide, 2, Geometry>
-            : vectors <= 4 ? launch_gather<T, kWide, 4, Geometry>
-                           : launch_gather<T, kWide, 8, Geometry>;
-    } else if (problem.aligned && problem.channels % 2 == 0) {
-      run = launch_gather<T, 2, 8, Geometry>;
+      run = vectors <= 2   ? launch_gather<T, kWide, 2, kRun, Geometry>
+            : vectors <= 4 ? launch_gather<T, kWide, 4, kRun, Geometry>
+                           : launch_gather<T, kWide, 8, kRun, Geometry>;
+    } else if (problem.aligned && problem.channels % kHalf == 0) {
+      run = launch_gather<T, kHalf, 8, 1, Geometry>;
     }
     run(problem, geometry, queries_are_pixels, launch);
   });

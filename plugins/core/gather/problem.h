@@ -2,7 +2,7 @@
 // bilinear samples. They differ in a Geometry, which turns a point's two numbers into a position:
 //
 //   Pair origin(int query) const;
-//   PlacedSample place(Pair origin, int point, float x, float y) const;
+//   Frame frame(int point) const;  // with width() of its plane, and place(origin, x, y), which gives a Sample
 #pragma once
 
 #include "core/floats.h"
@@ -10,10 +10,6 @@
 #include "core/sampling.h"
 
 namespace dk {
-
-struct PlacedSample : Sample {
-  int width;  // of the plane that was sampled
-};
 
 // Where each (query, group) keeps its run of numbers.
 struct PointArray {
@@ -29,8 +25,9 @@ struct PointArray {
         query_bytes(per_query * number_bytes),
         group_bytes(per_group * number_bytes) {}
 
-  DK_INLINE const char* address(int64_t query, unsigned group) const {
-    return data + query * query_bytes + group * group_bytes;
+  template <class Index>
+  DK_INLINE const char* address(Index query, unsigned group) const {
+    return data + uint64_t(query) * query_bytes + group * group_bytes;
   }
 
   template <class T>
@@ -46,6 +43,7 @@ struct GatherProblem {
   bool aligned, softmax;
   int64_t images;
   int pixels, queries, groups, channels, points;
+  int64_t image_bytes;            // of the values
   PointArray positions, weights;  // (x, y) pairs, and one weight or logit for each point
 
   GatherProblem(const Call& call, int64_t pixel_count, int64_t query_count, int64_t group_count, int64_t point_count)
@@ -59,7 +57,19 @@ struct GatherProblem {
         queries(int(query_count)),
         groups(int(group_count)),
         channels(int(call.output.shape[call.output.rank - 1] / group_count)),
-        points(int(point_count)) {}
+        points(int(point_count)),
+        image_bytes(pixel_count * groups * channels * element_size(dtype)) {}
+
+  GatherProblem part(int64_t first_image, int64_t image_count) const {
+    GatherProblem part = *this;
+    const int64_t first_query = first_image * queries;
+    part.images = image_count;
+    part.values = static_cast<const char*>(values) + first_image * image_bytes;
+    part.output = static_cast<char*>(output) + first_query * groups * channels * element_size(dtype);
+    part.positions.data = positions.address(first_query, 0);
+    part.weights.data = weights.address(first_query, 0);
+    return part;
+  }
 
   // Each group has its pairs and then its weights in one tensor.
   void read_packed(const Tensor& packed, int64_t per_query) {

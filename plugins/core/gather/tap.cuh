@@ -12,32 +12,24 @@ namespace dk {
 template <int kLanes>
 class Softmax {
  public:
-  template <class T>
-  __device__ __forceinline__ void prepare(Coordinates<T> logits, int lane, int points) {
-    constexpr int kBatch = 4;
-    float sum = 0;
-#pragma unroll 1
-    for (int done = 0; done < points; done += kBatch * kLanes) {
-      const auto batch = logits.from(done + lane);
-      const auto exists = [&](int i) { return done + lane + i * kLanes < points; };
-      unsigned bits[kBatch];
-      float values[kBatch], largest = largest_;
+  // All the lanes call these together. A spare lane repeats the logits of another, which do not count.
+  template <int kCount>
+  __device__ __forceinline__ void add(const float (&logits)[kCount], bool count) {
+    float largest = largest_, sum = 0;
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) bits[i] = exists(i) ? batch.bits(i * kLanes) : 0;
+    for (float logit : logits) largest = fmaxf(largest, logit);
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) values[i] = exists(i) ? batch.decode(bits[i]) : -INFINITY;
+    for (int step = 1; step < kLanes; step *= 2) largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, step));
 #pragma unroll
-      for (float value : values) largest = fmaxf(largest, value);
+    for (float logit : logits) sum += exponential(logit - largest);
+    sum_ = sum_ * exponential(largest_ - largest) + (count ? sum : 0);
+    largest_ = largest;
+  }
+
+  __device__ __forceinline__ void finish() {
 #pragma unroll
-      for (int step = 1; step < kLanes; step *= 2) largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, step));
-      sum *= exponential(largest_ - largest);
-#pragma unroll
-      for (float value : values) sum += exponential(value - largest);
-      largest_ = largest;
-    }
-#pragma unroll
-    for (int step = 1; step < kLanes; step *= 2) sum += __shfl_xor_sync(~0u, sum, step);
-    inverse_sum_ = __fdividef(1, sum);
+    for (int step = 1; step < kLanes; step *= 2) sum_ += __shfl_xor_sync(~0u, sum_, step);
+    inverse_sum_ = __fdividef(1, sum_);
   }
 
   __device__ __forceinline__ float operator()(float logit) const {
@@ -45,7 +37,7 @@ class Softmax {
   }
 
  private:
-  float largest_ = -FLT_MAX, inverse_sum_ = 0;
+  float largest_ = -FLT_MAX, sum_ = 0, inverse_sum_ = 0;
 
   // __expf spends three more instructions on results below 1e-38.
   __device__ __forceinline__ static float exponential(float x) {
@@ -63,23 +55,21 @@ struct Tap {
 
   Pack<Weight, 4> weights;
   unsigned corners;
-  int width;
   float scale;
 
-  __device__ __forceinline__ static Tap of(PlacedSample sample, float weight) {
+  __device__ __forceinline__ static Tap of(Sample sample, float weight) {
     if (!sample.inside) weight = 0;
     // Halved, so that weights which round to more than one in all cannot overflow the blend.
-    for (float& corner : sample.weights) corner *= kPaired ? 0.5f : weight;
-    return {narrow<Weight, 4>(sample.weights), sample.corners, sample.width, weight};
+    for (float& corner : sample.weights) corner = kPaired ? corner * 0.5f : sample.inside ? corner * weight : 0;
+    return {narrow<Weight, 4>(sample.weights), sample.corners, weight};
   }
 
-  template <int kLanes, bool kOnePlane>
+  template <int kLanes>
   __device__ __forceinline__ Tap from_lane(int lane) const {
-    return {shuffle<kLanes>(weights, lane), shuffle<kLanes>(corners, lane),
-            kOnePlane ? width : shuffle<kLanes>(width, lane), kPaired ? shuffle<kLanes>(scale, lane) : 0};
+    return {shuffle<kLanes>(weights, lane), shuffle<kLanes>(corners, lane), kPaired ? shuffle<kLanes>(scale, lane) : 0};
   }
 
-  __device__ __forceinline__ void add_to(float (&sums)[kVector], const char* plane, unsigned pitch) const {
+  __device__ __forceinline__ void add_to(float (&sums)[kVector], const char* plane, unsigned pitch, int width) const {
     Pack<T, kVector> pixels[4];
 #pragma unroll
     for (int k = 0; k < 4; ++k)

@@ -12,7 +12,7 @@ struct DCNv4Geometry {
   Pair centre;        // of the window, from its first point
   int skipped_point;  // or one past the last
   float scale;
-  cutlass::FastDivmod kernel_rows;
+  Divisor kernel_rows;
 
   explicit DCNv4Geometry(const Call& call)
       : window(call, call.pair("kernel_size")),
@@ -22,7 +22,7 @@ struct DCNv4Geometry {
         skipped_point(call.integer("remove_center") ? window.kernel.w / 2 * window.kernel.h + window.kernel.h / 2
                                                     : window.taps()),
         scale(call.real("offset_scale")),
-        kernel_rows(divisor(window.kernel.h)) {}
+        kernel_rows(Divisor(window.kernel.h)) {}
 
   DK_INLINE int points() const { return window.taps() - (skipped_point < window.taps()); }
 
@@ -40,11 +40,19 @@ struct DCNv4Geometry {
     return {float(column * window.dilation.w - centre.w) * scale, float(row * window.dilation.h - centre.h) * scale};
   }
 
-  DK_INLINE PlacedSample place(Pair from, int point, float dx, float dy) const {
-    const float2 step = grid_step(point);
-    return {bilinear(split_position(dy, scale, step.y, from.h), split_position(dx, scale, step.x, from.w), input, 0),
-            input.w};
-  }
+  struct Frame {
+    Pair size;
+    float scale;
+    float2 step;
+
+    DK_INLINE int width() const { return size.w; }
+    DK_INLINE Sample place(Pair centre, float dx, float dy) const {
+      return bilinear(split_position(dy, scale, step.y, centre.h), split_position(dx, scale, step.x, centre.w), size,
+                      0);
+    }
+  };
+
+  DK_INLINE Frame frame(int point) const { return {input, scale, grid_step(point)}; }
 };
 
 inline GatherProblem dcnv4_problem(const Call& call, const DCNv4Geometry& geometry) {

@@ -5,7 +5,7 @@ namespace dk {
 namespace {
 
 struct EveryPixel : DeformSource {
-  static constexpr bool kCountsOnDevice = false;
+  static constexpr bool kSkipsRows = false;
   struct Shared {};
 
   __device__ __forceinline__ int count_rows(const ConvProblem& problem, Shared&) const {

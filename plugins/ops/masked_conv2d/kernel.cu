@@ -1,4 +1,4 @@
-// A first kernel lists the selected pixels and clears the others. Each of its blocks lists one span of pixels, and the
+// A first kernel lists the selected pixels. Each of its blocks lists one span of pixels, and the
 // product finds its rows from the spans' counts, so that nothing needs atomics, a cleared counter or the host.
 #include <cub/block/block_scan.cuh>
 
@@ -9,16 +9,17 @@ namespace dk {
 namespace {
 
 constexpr int kMaxSpans = kConvThreads;
+constexpr int kLikelySparsity = 10;  // the tile is chosen for one selected pixel in this many
 using Scan = cub::BlockScan<int, kConvThreads, cub::BLOCK_SCAN_WARP_SCANS>;
 
 struct SelectedPixels : MaskedSource {
-  static constexpr bool kCountsOnDevice = true;
+  static constexpr bool kSkipsRows = true;
   int span_length, spans;
   int *counts, *lists;
 
   SelectedPixels(const MaskedSource& source, const ConvProblem& problem, Workspace& workspace)
       : MaskedSource(source),
-        span_length(round_up(int(ceil_div(problem.output_pixels(), kMaxSpans)), 32)),
+        span_length(round_up(int(ceil_div(problem.output_pixels(), kMaxSpans)), kConvThreads)),
         spans(int(ceil_div(problem.output_pixels(), span_length))),
         counts(workspace.take<int>(kMaxSpans)),
         lists(workspace.take<int>(problem.output_pixels())) {}
@@ -29,9 +30,9 @@ struct SelectedPixels : MaskedSource {
   };
 
   __device__ __forceinline__ int count_rows(const ConvProblem&, Shared& shared) const {
-    int total;
-    Scan(shared.scan)
-        .ExclusiveSum(int(threadIdx.x) < spans ? counts[threadIdx.x] : 0, shared.first_rows[threadIdx.x], total);
+    int before, total;
+    Scan(shared.scan).ExclusiveSum(int(threadIdx.x) < spans ? counts[threadIdx.x] : 0, before, total);
+    shared.first_rows[threadIdx.x] = before;
     __syncthreads();
     return total;
   }
@@ -42,33 +43,38 @@ struct SelectedPixels : MaskedSource {
     for (int step = kMaxSpans / 2; step; step /= 2) span += shared.first_rows[span + step] <= row ? step : 0;
     return problem.output_pixel(lists[span * span_length + row - shared.first_rows[span]]);
   }
+
+  // A block takes 32 pixels at a time, and each of its warps finds out for itself which of them are selected.
+  template <class T>
+  __device__ __forceinline__ void clear_skipped_rows(const ConvProblem& problem, const ConvPlan& plan) const {
+    const int pixels = int(problem.output_pixels()), channels = int(problem.output.shape[1]),
+              octets = ceil_div(channels, kOctet);
+    for (int first = blockIdx.x * 32; first < pixels; first += gridDim.x * 32) {
+      const int index = first + threadIdx.x % 32;
+      const OutputPixel pixel = problem.output_pixel(min(index, pixels - 1));
+      const int64_t offset = index >= pixels || selects(pixel) ? -1 : problem.output_offset(pixel);
+      for (int i = threadIdx.x; i < 32 * octets; i += blockDim.x) {
+        const auto [row, channel] = row_octet(problem, i, 32, octets);
+        store_octet<T>(problem, plan, __shfl_sync(~0u, offset, row), channel, channels - channel, {});
+      }
+    }
+  }
 };
 
-template <class T>
 __global__ void __launch_bounds__(kConvThreads)
-    select_kernel(const __grid_constant__ ConvProblem problem, const __grid_constant__ ConvPlan plan,
-                  const __grid_constant__ SelectedPixels source) {
+    select_kernel(const __grid_constant__ ConvProblem problem, const __grid_constant__ SelectedPixels source) {
   __shared__ Scan::TempStorage scan;
-  __shared__ int64_t offsets_to_clear[kConvThreads];
   let_next_kernel_start();
   const int first = blockIdx.x * source.span_length,
             end = min(first + source.span_length, int(problem.output_pixels()));
-  const int channels = int(problem.output.shape[1]), octets = ceil_div(channels, kOctet);
   int listed = 0;
   for (int base = first; base < end; base += kConvThreads) {
-    const int index = base + threadIdx.x, rows = min(end - base, kConvThreads);
-    const OutputPixel pixel = problem.output_pixel(min(index, end - 1));
-    const bool selected = index < end && source.selects(pixel);
+    const int index = base + threadIdx.x;
+    const bool selected = index < end && source.selects(problem.output_pixel(index));
     int rank, count;
     Scan(scan).ExclusiveSum(selected, rank, count);
     if (selected) source.lists[first + listed + rank] = index;
     listed += count;
-    offsets_to_clear[threadIdx.x] = selected ? -1 : problem.output_offset(pixel);
-    __syncthreads();
-    for (unsigned i = threadIdx.x; i < unsigned(rows * octets); i += kConvThreads) {
-      const auto [row, channel] = row_octet(problem, i, rows, octets);
-      store_octet<T>(problem, plan, offsets_to_clear[row], channel, channels - channel, {});
-    }
     __syncthreads();
   }
   if (threadIdx.x == 0) source.counts[blockIdx.x] = listed;
@@ -91,10 +97,10 @@ void masked_conv_cuda(const Call& call, const Launch& launch) {
     const ConvPlan plan(part, workspace);
     const SelectedPixels source(mask, part, workspace);
     const bool packed = pack_operands(part, plan, launch);
+    launch_kernel(select_kernel, {source.spans, kConvThreads, 0, packed}, launch.stream, part, source);
     with_float_type(part.x.dtype, [&](auto type) {
-      using T = typename decltype(type)::type;
-      launch_kernel(select_kernel<T>, {source.spans, kConvThreads, 0, packed}, launch.stream, part, plan, source);
-      launch_conv<T>(part, plan, source, part.output_pixels() / 4, true, launch);
+      launch_conv<typename decltype(type)::type>(part, plan, source, part.output_pixels() / kLikelySparsity, true,
+                                                 launch);
     });
   });
 }

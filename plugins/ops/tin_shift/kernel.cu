@@ -1,4 +1,5 @@
-#include "core/divisor.h"
+#include <cutlass/fast_math.h>
+
 #include "core/launch.cuh"
 #include "core/pack.cuh"
 #include "ops/tin_shift/tin_shift.h"
@@ -42,10 +43,10 @@ void shift_in_units(const Call& call, const ShiftProblem& problem, const Launch&
     if (problem.run_bytes % kBytes || (!call.aligned && kBytes > element_size(call.output.dtype)))
       return shift_in_units<kBytes / 2>(call, problem, launch);
   using Unit = Bits<kBytes>;
-  using Divisor = cutlass::FastDivmodU64;
+  using Wide = cutlass::FastDivmodU64;
   const int64_t run_length = problem.run_bytes / kBytes;
   launch_kernel(shift_kernel<Unit>, {ceil_div(problem.runs * run_length, kThreads * kUnroll), kThreads}, launch.stream,
-                problem, Divisors{Divisor(run_length), Divisor(problem.groups), Divisor(problem.frames)},
+                problem, Divisors{Wide(run_length), Wide(problem.groups), Wide(problem.frames)},
                 call.inputs[0].as<const Unit>(), call.output.as<Unit>());
 }
 

@@ -1,0 +1,72 @@
+// Copies a box of a [images, rows, columns, bytes] tensor to shared memory, with zeros for what lies outside it. From
+// Hopper on that is one bulk copy, and before it every thread takes a share.
+#pragma once
+
+#include <cuda.h>
+
+#include <cuda/ptx>
+
+#include "core/async_copy.cuh"
+#include "core/divisor.h"
+
+namespace dk {
+
+class BoxCopy {
+ public:
+  static constexpr int kMaxSide = 256;
+
+  // Byte counts and `data` are multiples of 16.
+  BoxCopy(const void* data, int64_t images, Pair plane, unsigned pixel_bytes, Pair box, int box_bytes);
+
+  __device__ __forceinline__ int bytes() const { return box_.h * columns_.value * vectors_.value * 16; }
+
+  // The whole block calls this. `to` is a multiple of 128.
+  __device__ __forceinline__ void start(char* to, int image, Pair corner, unsigned first_byte,
+                                        uint64_t* arrived) const {
+#if __CUDA_ARCH__ >= 900
+    if (threadIdx.x != 0) return;
+    namespace ptx = cuda::ptx;
+    ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, arrived, bytes());
+    ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, to, &map_,
+                              {int(first_byte / 4), corner.w, corner.h, image}, arrived);
+#else
+    for (int i = threadIdx.x; i * 16 < bytes(); i += blockDim.x) {
+      int pixel, vector, row, column;
+      vectors_(pixel, vector, i);
+      columns_(row, column, pixel);
+      const unsigned y = corner.h + row, x = corner.w + column, byte = first_byte + vector * 16;
+      copy_vector_async(to + i * 16, data_ + ((int64_t{image} * plane_.h + y) * plane_.w + x) * pixel_bytes_ + byte,
+                        y < unsigned(plane_.h) && x < unsigned(plane_.w) && byte < pixel_bytes_);
+    }
+#endif
+  }
+
+  // Comes before the copies that will share `arrived`.
+  __device__ __forceinline__ static void expect(uint64_t* arrived, unsigned copies) {
+#if __CUDA_ARCH__ >= 900
+    if (threadIdx.x != 0) return;
+    cuda::ptx::mbarrier_init(arrived, copies);
+    cuda::ptx::fence_proxy_async();
+#endif
+  }
+
+  __device__ __forceinline__ static void wait(uint64_t* arrived) {
+#if __CUDA_ARCH__ >= 900
+    if (threadIdx.x == 0)
+      while (!cuda::ptx::mbarrier_try_wait_parity(arrived, 0)) continue;
+#else
+    __pipeline_commit();
+    __pipeline_wait_prior(0);
+#endif
+    __syncthreads();
+  }
+
+ private:
+  CUtensorMap map_{};
+  const char* data_;
+  Pair plane_, box_;
+  unsigned pixel_bytes_;
+  Divisor columns_, vectors_;
+};
+
+}  // namespace dk

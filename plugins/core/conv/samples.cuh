@@ -1,0 +1,151 @@
+// Fills the left tile of the product: places each row's samples once, then reads and blends them for every chunk.
+#pragma once
+
+#include "core/async_copy.cuh"
+#include "core/conv/split_float.cuh"
+#include "core/conv/tile.cuh"
+
+namespace dk {
+
+template <class Tile>
+class SampleGatherer {
+  using T = typename Tile::T;
+  using Vector = Pack<T, kVectorBytes / sizeof(T)>;
+  static constexpr int kRows = Tile::kRows, kTeamRows = kRows / Tile::kTeams, kCorners = Tile::Source::kCorners;
+  static constexpr int kRowThreads = kConvThreads / kRows, kThreadSlots = ceil_div(kSlots, kRowThreads);
+  static constexpr unsigned kOutside = ~0u;
+
+ public:
+  const ConvProblem& problem;
+  const ConvPlan& plan;
+  typename Tile::Shared& shared;
+  const int group;
+
+  // Places the samples of kSlots units. The whole block calls it.
+  __device__ __forceinline__ void place(const typename Tile::Source& source, int first_unit, bool is_first) const {
+    const int row = threadIdx.x % kRows;
+    const OutputPixel pixel = shared.pixels[row];
+    const auto reader = source.template reader<T>(pixel);
+    int taps[kThreadSlots];
+    typename decltype(reader)::Bits bits[kThreadSlots];
+#pragma unroll
+    for (int i = 0; i < kThreadSlots; ++i) {
+      const int slot = min(i * kRowThreads + int(threadIdx.x / kRows), kSlots - 1);
+      const auto unit = plan.reduction.unit(min(first_unit + slot, plan.reduction.units - 1));
+      taps[i] = unit.tap;
+      bits[i] = reader.read(first_point(unit.segment) + unit.tap);
+    }
+    float inverse_scale = 1;
+    if constexpr (Tile::kBlends && std::is_same_v<T, __half>) {
+      const float scale = is_first ? find_row_scale(reader) : shared.row_scales[row];
+      if (is_first && threadIdx.x < kRows) shared.row_scales[row] = scale;
+      inverse_scale = __fdividef(1, scale);
+    }
+#pragma unroll
+    for (int i = 0; i < kThreadSlots; ++i) {
+      const int slot = i * kRowThreads + threadIdx.x / kRows;
+      if (slot >= kSlots) break;
+      const Displacement moved = reader.decode(bits[i]);
+      Sample sample = problem.sample(pixel, taps[i], moved);
+      // Zero times a modulation that is not finite is NaN, also outside the plane.
+      shared.corners[slot][row] = sample.inside || !isfinite(moved.modulation) ? sample.corners : kOutside;
+      if constexpr (Tile::kBlends) {
+        for (float& weight : sample.weights) weight *= moved.modulation * inverse_scale;
+        shared.corner_weights[slot][row] = as_bits<typename Tile::CornerWeights>(narrow<T, 4>(sample.weights));
+      }
+    }
+  }
+
+  struct Reads {
+    Words<Vector> pixels[kTeamRows][kCorners];
+    Pack<typename Tile::CornerWeights, kTeamRows> weights;
+    unsigned masks[kTeamRows];  // all ones, or zero to drop the sample
+  };
+
+  __device__ __forceinline__ void read(Reads& reads, StepColumn column, int slot) const {
+    for_each_corner(column, slot, [&](int i, int corner, const char* address, bool counts) {
+      reads.masks[i] = counts ? ~0u : 0;
+      reads.pixels[i][corner] = load_constant<Words<Vector>>(address);
+    });
+    if constexpr (Tile::kBlends)
+      reads.weights = *reinterpret_cast<const decltype(reads.weights)*>(&shared.corner_weights[slot][first_row()]);
+  }
+
+  __device__ __forceinline__ void write(const Reads& reads, char* tile) const {
+    const unsigned column = threadIdx.x % kStepVectors;
+#pragma unroll
+    for (int i = 0; i < kTeamRows; ++i) {
+      const unsigned row = first_row() + i;
+      auto words = reads.pixels[i][0];
+      if constexpr (Tile::kBlends) {
+        Vector pixels[4];
+#pragma unroll
+        for (int k = 0; k < 4; ++k) pixels[k] = as_bits<Vector>(reads.pixels[i][k]);
+        words = as_bits<Words<Vector>>(blend(pixels, as_bits<Pack<T, 4>>(reads.weights[i])));
+      }
+#pragma unroll
+      for (unsigned& word : words.values) word &= reads.masks[i];
+      if constexpr (sizeof(T) == 4) {
+        const auto [high, low] = split_floats(as_bits<Vector>(words));
+        *reinterpret_cast<uint2*>(tile + swizzled(row, column / 2) + column % 2 * 8) = as_bits<uint2>(high);
+        *reinterpret_cast<uint2*>(tile + swizzled(row, column / 2 + 4) + column % 2 * 8) = as_bits<uint2>(low);
+      } else {
+        *reinterpret_cast<uint4*>(tile + swizzled(row, column)) = as_bits<uint4>(words);
+      }
+    }
+  }
+
+  __device__ __forceinline__ void copy(StepColumn column, int slot, char* tile) const {
+    for_each_corner(column, slot, [&](int i, int, const char* address, bool counts) {
+      copy_vector_async(tile + swizzled(first_row() + i, threadIdx.x % kStepVectors), address, counts);
+    });
+  }
+
+ private:
+  __device__ __forceinline__ static unsigned first_row() { return threadIdx.x / kStepVectors * kTeamRows; }
+
+  template <class Visit>
+  __device__ __forceinline__ void for_each_corner(StepColumn column, int slot, Visit visit) const {
+    const auto corners = *reinterpret_cast<const Pack<unsigned, kTeamRows>*>(&shared.corners[slot][first_row()]);
+    const char* first = opaque(plan.x.data + (group * plan.reduction.group_vectors() * kVectorBytes + column.byte));
+#pragma unroll
+    for (int i = 0; i < kTeamRows; ++i) {
+      const bool counts = column.live && corners[i] != kOutside;
+#pragma unroll
+      for (int k = 0; k < kCorners; ++k)
+        visit(i, k, first + uint64_t{corner_pixel(counts ? corners[i] : 0, k, problem.x.shape[3])} * plan.x.pitch,
+              counts);
+    }
+  }
+
+  __device__ __forceinline__ int first_point(int segment) const {
+    const Reduction& reduction = plan.reduction;
+    return reduction.segments_per_offset_group.quotient(group * reduction.segments + segment) * reduction.taps.value;
+  }
+
+  // Samples are stored as halves. Dividing a row's modulations by a power of two that brings them below one keeps the
+  // samples in range, and the sums are multiplied back.
+  template <class Reader>
+  __device__ __forceinline__ float find_row_scale(const Reader& reader) const {
+    const int last = first_point(plan.reduction.segments - 1) + plan.reduction.taps.value - 1;
+    float largest = 0;
+#pragma unroll 1
+    for (int first = first_point(0) + threadIdx.x / kRows; first <= last; first += kRowThreads * kThreadSlots) {
+      unsigned bits[kThreadSlots];
+#pragma unroll
+      for (int i = 0; i < kThreadSlots; ++i) bits[i] = reader.modulation_bits(min(first + i * kRowThreads, last));
+#pragma unroll
+      for (unsigned one : bits) largest = fmaxf(largest, fabsf(reader.mask.decode(one)));
+    }
+    shared.largest_modulations[threadIdx.x] = largest;
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < kRowThreads; ++i)
+      largest = fmaxf(largest, shared.largest_modulations[i * kRows + threadIdx.x % kRows]);
+    constexpr float kRoundingRoom = 2.008f;
+    constexpr int kExponentBits = 0x7f800000;
+    return __int_as_float(__float_as_int(fminf(fmaxf(largest * kRoundingRoom, 0x1p-100f), 0x1p100f)) & kExponentBits);
+  }
+};
+
+}  // namespace dk
