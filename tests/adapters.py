@@ -1,6 +1,7 @@
 """Fixtures that choose between the Python and the native adapters."""
 
 import os
+import subprocess
 
 import pytest
 
@@ -16,6 +17,11 @@ def require_library(library):
         return library.require()
     except MachineError as error:
         (pytest.fail if os.environ.get(variable) else pytest.skip)(str(error))
+
+
+def exports_of(library):
+    command = ["nm", "--dynamic", "--defined-only", "--format=just-symbols", library]
+    return subprocess.check_output(command, text=True).split()
 
 
 def choose(adapter, library, monkeypatch):

@@ -2,14 +2,13 @@
 
 import gc
 import json
-import subprocess
 
 import numpy as np
 import onnx_ir as ir
 import onnxruntime as ort
 import pytest
 
-from adapters import require_library
+from adapters import exports_of, require_library
 from cases import BASIC_CASES, CASES_BY_ID, case_id
 from deformkit import native_libraries
 from model_files import case_model, deformable_model, draw, from_text, run_python, save
@@ -29,8 +28,7 @@ def options(library):
 
 
 def test_it_exports_only_its_entry_point(library):
-    command = ["nm", "--dynamic", "--defined-only", "--format=just-symbols", library]
-    assert subprocess.check_output(command, text=True).split() == ["RegisterCustomOps"]
+    assert exports_of(library) == ["RegisterCustomOps"]
 
 
 @pytest.mark.parametrize("case", BASIC_CASES, ids=case_id)

@@ -1,4 +1,4 @@
-"""libdeformkit_trt.so as a program without deformkit's Python meets it: loaded, preloaded, embedded, and from C++."""
+"""libdeformkit_trt.so as a program without deformkit's Python meets it: loaded, preloaded and embedded."""
 
 import os
 import re
@@ -6,17 +6,12 @@ import subprocess
 from importlib.util import find_spec
 from pathlib import Path
 
-import numpy as np
 import pytest
-import torch
 
 import deformkit
-from adapters import ADAPTERS, choose_plugins, require_library
-from cases import BASIC_CASES, CASES_BY_ID, FLOAT_DTYPES
+from adapters import ADAPTERS, choose_plugins, exports_of, require_library
 from deformkit import InputError, MachineError, native_libraries
-from deformkit.kernel import Kernel
 from deformkit.operators import OPERATORS
-from deformkit.ort_adapter import specs_of
 from model_files import (
     DEFORMABLE_SHAPES,
     deformable_model,
@@ -25,17 +20,14 @@ from model_files import (
     require,
     run_python,
     save,
-    to_numpy,
 )
 
 trt = import_tensorrt()
 
-from deformkit.trt import engine, fields, sdk  # noqa: E402
+from deformkit.trt import engine, sdk  # noqa: E402
 from deformkit.trt.host_code import has_host_code  # noqa: E402
 
-CHECKOUT = Path(__file__).parents[1]
 PRODUCTS = [name for name in ("tensorrt", "tensorrt_rtx", "tensorrt_lean_bindings") if find_spec(name)]
-SHARED_INPUTS = ("spatial_shapes", "level_start_index", "weight", "bias")  # they have no batch axis
 LIST_PLUGINS = """if True:
     import ctypes, importlib, sys
     import numpy as np
@@ -61,23 +53,11 @@ def library():
     return require_library(native_libraries.TENSORRT)
 
 
-@pytest.fixture
-def headers():
-    if not (root := os.environ.get("TensorRT_ROOT")):  # noqa: SIM112
-        pytest.skip("needs TensorRT's headers: set TensorRT_ROOT")
-    return next(Path(root).rglob("NvInferRuntime.h")).parent
-
-
-def output_of(*command, **options):
-    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False, **options)
-    assert result.returncode == 0, result.stdout[-2000:] + result.stderr
-    return result.stdout
-
-
 def test_it_exports_only_its_entry_points_and_needs_only_the_systems_libraries(library):
-    exports = output_of("nm", "--dynamic", "--defined-only", "--format=just-symbols", library).split()
-    assert sorted(exports) == ["getCreators", "setDeformkitErrorHandler", "setLoggerFinder"]
-    needed = set(re.findall(r"NEEDED.*\[lib([^.]+)", output_of("readelf", "--dynamic", library)))
+    assert sorted(exports_of(library)) == ["getCreators", "setDeformkitErrorHandler", "setLoggerFinder"]
+    needed = set(
+        re.findall(r"NEEDED.*\[lib([^.]+)", subprocess.check_output(["readelf", "--dynamic", library], text=True))
+    )
     assert needed <= {"stdc++", "m", "gcc_s", "c", "dl", "rt", "pthread"}
 
 
@@ -174,60 +154,3 @@ def test_without_the_library_embedding_and_the_doctor_say_how_to_get_it(tmp_path
     assert "TensorRT_ROOT" in findings["native-trt"].detail
     assert "ONNXRUNTIME_ROOT" in findings["native-ort"].detail
     assert findings["onnxruntime"].works
-
-
-def test_the_cpp_sample_compiles(headers, tmp_path):
-    sample, warnings = CHECKOUT / "samples/cpp/run_engine.cpp", "-Xcompiler=-Wall,-Wextra,-Werror"
-    output_of("nvcc", "-std=c++17", warnings, "-isystem", headers, "-c", sample, "-o", tmp_path / "sample.o")
-    assert "createInferRuntime" in output_of("nm", "--undefined-only", tmp_path / "sample.o")
-
-
-def host_job(case, dtype, folder):
-    """The words that tests/native/plugin_host.cpp reads, and each call's inputs and output file."""
-    folder.mkdir()
-
-    def file_of(data):
-        path = folder / str(len(list(folder.iterdir())))
-        path.write_bytes(data)
-        return path
-
-    kernel = Kernel(case.op_type, case.attributes)
-    given = fields.Fields(kernel.operator, case.attributes)
-    words = [case.op_type, len(case.attributes)]
-    for field in given.collection:
-        words += [field.name, int(field.type), file_of(field.data.tobytes())]
-    whole = case.inputs(dtype)
-    pairs = zip(kernel.operator.inputs, whole, strict=False)
-    first_image = [tensor if entry.name in SHARED_INPUTS else tensor[:1] for entry, tensor in pairs]
-    words.append(2)
-    calls = []
-    for tensors in (whole, first_image):
-        arrays = list(map(to_numpy, tensors))
-        specs = specs_of(arrays)
-        arrays.append(np.empty(0, arrays[0].dtype))
-        words.append(len(arrays))
-        for spec, array in zip([*specs, kernel.check(specs)], arrays, strict=True):
-            words += [int(sdk.TRT_TYPES[spec.dtype]), array.itemsize, len(spec.shape), *spec.shape]
-            words.append(file_of(array.tobytes()))
-        calls.append((case, tensors, words[-1]))
-    return [f'"{word}"' if isinstance(word, Path) else str(word) for word in words], calls
-
-
-@pytest.mark.gpu
-def test_a_cpp_host_runs_every_operator_through_the_plugin_interface(library, headers, tmp_path):
-    host = tmp_path / "plugin_host"
-    output_of("nvcc", "-std=c++20", "-isystem", headers, CHECKOUT / "tests/native/plugin_host.cpp", "-o", host)
-    awkward = ("dcnv4-unequal_pairs", "msda-per_level_uneven", "deform_conv-unequal_pairs", "deform_conv-kernel_4")
-    words, calls = [], []
-    for case in (*BASIC_CASES, *map(CASES_BY_ID.get, awkward)):
-        for dtype in FLOAT_DTYPES:
-            job_words, job_calls = host_job(case, dtype, tmp_path / f"job {len(calls)}")
-            words += job_words
-            calls += job_calls
-    assert set(output_of(host, library, input=" ".join(words)).split()) == set(OPERATORS)
-    for case, tensors, path in calls:
-        operator, expected = OPERATORS[case.op_type], case.expected(tensors)
-        outputs = torch.frombuffer(bytearray(path.read_bytes()), dtype=tensors[0].dtype).view(-1, *expected.shape)
-        assert len(outputs) == 2 * (operator.tactic_count + 1) * (1 + operator.channels_last)
-        for output in outputs:
-            case.check(output, tensors, expected)

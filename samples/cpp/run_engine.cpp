@@ -41,6 +41,7 @@ int main(int argc, char** argv) try {
   require(file.good(), "Can't read " + path);
   const std::vector<char> plan(std::istreambuf_iterator<char>(file), {});
 
+  require(cudaSetDevice(0) == cudaSuccess, "There is no usable GPU");
   Logger logger;
   const std::unique_ptr<IRuntime> runtime(createInferRuntime(logger));
   require(runtime != nullptr, "TensorRT did not start");

@@ -12,6 +12,7 @@
 #include <fstream>
 #include <iomanip>
 #include <iostream>
+#include <map>
 #include <memory>
 #include <span>
 #include <string>
@@ -49,6 +50,10 @@ struct StoredField {
 
 constexpr int kFieldElementSize = 4;
 
+const std::map<std::string, DataType> kTypes = {{"float32", DataType::kFLOAT}, {"float16", DataType::kHALF},
+                                                {"bfloat16", DataType::kBF16}, {"int32", DataType::kINT32},
+                                                {"int64", DataType::kINT64},   {"bool", DataType::kBOOL}};
+
 struct Tensor {
   PluginTensorDesc desc{};
   int element_size;
@@ -76,7 +81,7 @@ using Call = std::vector<Tensor>;  // the inputs, and then the output
 Call read_call() {
   Call call(read());
   for (Tensor& tensor : call) {
-    tensor.desc.type = DataType(read());
+    tensor.desc.type = kTypes.at(read<std::string>());
     tensor.element_size = read();
     tensor.desc.dims.nbDims = read();
     for (int64_t& extent : std::span(tensor.desc.dims.d, tensor.desc.dims.nbDims)) extent = read();
@@ -206,7 +211,8 @@ void run(IPluginV3OneRuntime& plugin, const Layer& layer, Call call, cudaStream_
 void run_job(IPluginCreatorV3One& creator, cudaStream_t stream) {
   std::vector<StoredField> attributes(read());
   for (StoredField& field : attributes)
-    field = {read<std::string>(), PluginFieldType(read()), read_file(read<std::string>())};
+    field = {read<std::string>(), read<std::string>() == "int32" ? PluginFieldType::kINT32 : PluginFieldType::kFLOAT32,
+             read_file(read<std::string>())};
   std::vector<Call> calls(read());
   for (Call& call : calls) call = read_call();
   for (const bool channels_last : {false, true}) {
