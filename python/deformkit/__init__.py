@@ -6,12 +6,14 @@ from typing import TYPE_CHECKING, Any
 from deformkit.errors import DeformkitError, InputError, MachineError
 
 if TYPE_CHECKING:
+    from deformkit.commands.bench import bench
     from deformkit.commands.build import build
     from deformkit.commands.check import check
     from deformkit.commands.convert import convert
     from deformkit.commands.demo import demo
     from deformkit.commands.doctor import doctor
     from deformkit.commands.export import export
+    from deformkit.commands.inspect import inspect
     from deformkit.commands.serve import serve
     from deformkit.commands.triton import triton
     from deformkit.ort_adapter import ort_session
@@ -25,12 +27,14 @@ __all__ = [
     "InputError",
     "MachineError",
     "Runner",
+    "bench",
     "build",
     "check",
     "convert",
     "demo",
     "doctor",
     "export",
+    "inspect",
     "ort_session",
     "register_plugins",
     "serve",
@@ -38,7 +42,7 @@ __all__ = [
 ]
 
 # Imported on first use: each needs a heavy or optional library that the others do without.
-_COMMANDS = ("build", "check", "convert", "demo", "doctor", "export", "serve", "triton")
+_COMMANDS = ("bench", "build", "check", "convert", "demo", "doctor", "export", "inspect", "serve", "triton")
 _MODULES = {
     **{command: f"commands.{command}" for command in _COMMANDS},
     "ort_session": "ort_adapter",

@@ -66,7 +66,7 @@ class Chooser:
         self._label = f"{node.op_type} {name_of(node)!r}"
         self._axis = node.attributes.get_int("axis", -1 if self.is_top_k else 0)
         self._keeps_axis = node.attributes.get_int("keepdims", 1)
-        self._sign = 1 if node.op_type != "ArgMin" and node.attributes.get_int("largest", 1) else -1
+        self._sign = 1 if node.op_type != "ArgMin" and node.attributes.get_int("largest") != 0 else -1
         self._is_sorted = bool(node.attributes.get_int("sorted", 1))
         self.pin, *self._shown = (f"deformkit.choice{number}.{part}" for part in ("pin", "scores", "indices"))
 

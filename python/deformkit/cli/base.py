@@ -23,6 +23,9 @@ app = typer.Typer(
 Model = Annotated[Path, typer.Argument(metavar="MODEL.onnx", show_default=False)]
 Output = Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The file to write.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object instead of text.")]
+Inputs = Annotated[
+    Path | None, typer.Option(metavar="FILE.npz", help="Arrays by input name. The others are generated.")
+]
 Precision = Annotated[
     str | None,
     typer.Option(metavar="fp32|fp16|bf16", help="Compute in this type. The inputs and outputs keep theirs."),

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 import deformkit
-from deformkit.cli.base import Json, Model, Output, Portable, Precision, ShapeOptions, app, run
+from deformkit.cli.base import Inputs, Json, Model, Output, Portable, Precision, ShapeOptions, app, run
 from deformkit.errors import InputError
 from deformkit.shapes import parse_options
 
@@ -82,7 +82,12 @@ def build(
 
     The shapes default to those given to `deformkit export`. Naming the inputs again adds another profile.
     """
-    options = {"precision": precision, "portable": portable, "embed_plugins": embed_plugins, "progress": True}
+    options: dict[str, Any] = {
+        "precision": precision,
+        "portable": portable,
+        "embed_plugins": embed_plugins,
+        "progress": True,
+    }
     run(lambda: deformkit.build(model, output, parse_options(shape or ()), timing_cache, tf32, **options), as_json)
 
 
@@ -90,9 +95,7 @@ def build(
 def check(
     model: Model,
     engine: Annotated[Path | None, typer.Option(metavar="FILE", help="An engine built from the model.")] = None,
-    inputs: Annotated[
-        Path | None, typer.Option(metavar="FILE.npz", help="Arrays by input name. The others are generated.")
-    ] = None,
+    inputs: Inputs = None,
     shape: ShapeOptions = None,
     tolerance: Annotated[
         float | None, typer.Option(help="The relative L2 error allowed in the outputs. The default suits their type.")
@@ -105,7 +108,7 @@ def check(
 
     The model is converted as build would convert it, and the result is compared with the original too.
     """
-    options = {"precision": precision, "portable": portable}
+    options: dict[str, Any] = {"precision": precision, "portable": portable}
     run(lambda: deformkit.check(model, engine, inputs, parse_options(shape or ()), tolerance, **options), as_json)
 
 

@@ -46,7 +46,7 @@ def build(
     portable: bool = False,
     embed_plugins: bool = False,
 ) -> BuildReport:
-    """Convert a model as `convert` does, and build a strongly typed engine in which each of deformkit's nodes is a plugin layer.
+    """Convert a model as `convert` does, and build an engine in which each of deformkit's nodes is a plugin layer.
 
     `shapes` maps input names to a shape, or to a minimum, best and maximum; a list of such dicts gives several
     profiles. It defaults to the shapes noted at export. `timing_cache` is read if it exists, and then written.

@@ -17,7 +17,7 @@ from deformkit.operators import DOMAIN, DOMAIN_VERSION, OPERATORS, Attribute, Op
 
 MINIMUM_OPSET = 15
 OVERLOAD_IR_VERSION = 10
-FUNCTION_IR_VERSION = 8
+FUNCTION_IR_VERSION = 9  # the first in which a function's attributes have defaults
 
 
 def attribute_type(attribute: Attribute) -> ir.AttributeType:
@@ -48,7 +48,7 @@ def _function(operator: Operator, input_count: int, opset: int, overload: str) -
     output.name = "output"
 
     graph = ir.Graph([item.value for item in parameters], [output], nodes=backend.nodes, opset_imports={"": opset})
-    signature = [ir.Attr(attribute.name, attribute_type(attribute), None) for attribute in operator.attributes]
+    signature = [ir.Attr(item.name, attribute_type(item), item.default) for item in operator.attributes]
     signature += [ir.Attr(name, ir.AttributeType.STRING, None) for name in ("plugin_namespace", "plugin_version")]
     return ir.Function(DOMAIN, operator.name, overload, graph=graph, attributes=signature)
 

@@ -27,6 +27,7 @@ from deformkit.passes.sampling_region import (
     affine_step,
     data_inputs,
     find_regions,
+    is_sequence,
     nodes_between,
     rearrangements,
 )
@@ -84,7 +85,7 @@ def fuse_attention(probe: Probe) -> list[Change]:
         except (Unsupported, DeformkitError) as reason:
             refusals |= {level.sampler: str(reason) for level in region.levels}
 
-    changes = []
+    changes: list[Change] = []
     # Last first: one attention's result may be the very tensor that the next one reads.
     for fusion in reversed(fusions):
         nodes = Nodes()
@@ -101,11 +102,10 @@ def fuse_attention(probe: Probe) -> list[Change]:
 def _observe(probe: Probe, regions: list[Region]) -> list[Observation]:
     nodes = [node for region in regions for node in region.nodes()]
     data = [value for node in nodes for value in (*data_inputs(node), *node.outputs)]
-    sequences = {node.outputs[0] for node in nodes if node.op_type == "SplitToSequence"}
     arguments = [value for node in nodes for value in inputs_of(node) if value not in data_inputs(node)]
     return probe.observe(
         [value for value in dict.fromkeys(arguments) if constant_of(value) is None],
-        [value for value in dict.fromkeys(data) if value not in sequences],
+        [value for value in dict.fromkeys(data) if not is_sequence(value)],
     )
 
 
@@ -235,18 +235,20 @@ class _Study:
         for heads in (count for count in range(self.batch, 0, -1) if self.batch % count == 0):
             forms = zip(rearrangements(self.total), places, strict=False)
             results = [(v, layout) for v, place in forms if (layout := self._layout(place, v, heads))][::-1]
-            pieces = [self._cheapest(ways, heads) for ways in choices]
-            if results and all(pieces):
+            values, locations, shares = (self._cheapest(ways, heads) for ways in choices)
+            if results and values and locations and shares:
                 samplers = [self.levels[index].sampler for index in self._order]
                 result = min(results, key=lambda item: item[1].is_transposed)
-                yield _Fusion(samplers, [self.points[index] for index in self._order], *pieces, *result)
+                points = [self.points[index] for index in self._order]
+                yield _Fusion(samplers, points, values, locations, shares, *result)
 
     def _ways_to_read(
         self, chains: list[list[Ancestor]], numbers: list[np.ndarray], axis: int
     ) -> Iterator[list[tuple[Ancestor, np.ndarray, list[int]]]]:
         """Sources, each with the numbers of its elements as [B, length, ...] and the last extents that it must get."""
         # Those that need no arithmetic come first, and of those the earliest, which leaves most to be removed.
-        for source in sorted(_shared(chains)[::-1], key=lambda item: (item.scale, item.shift) != (2, -1)):
+        ranked = sorted(_shared(chains), key=lambda item: (item.scale, item.shift) == (2, -1))
+        for source in reversed(ranked):
             if math.prod(self.run.shapes[source.value]) == sum(array.size for array in numbers):
                 traces = self._trace(source, chains)
                 parts = [traces[index].ravel()[numbers[index]] for index in self._order]
@@ -315,7 +317,7 @@ def _level_tables(
     declared = [(extents(image) or (-1,) * 4)[2:] for image in images]
     if declared == sizes[0] or (probe.has_fixed_extents_after_batch and sizes[0] == sizes[-1]):
         areas = np.prod(sizes[0], axis=1)
-        return nodes.value(np.int32(sizes[0])), nodes.value(np.int32(np.cumsum(areas) - areas))
+        return nodes.value(np.array(sizes[0], np.int32)), nodes.value(np.array(np.cumsum(areas) - areas, np.int32))
     rows = []
     for image in images:
         # The Reshape's own argument lets the image go. Reading the image's shape would keep it in the graph.

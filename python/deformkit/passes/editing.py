@@ -63,7 +63,7 @@ class Nodes:
             return item
         tensor = ir.tensor(np.asarray(item, np.int64 if isinstance(item, list) else None))
         constant = self.op("Constant", value=tensor)
-        constant.dtype, constant.shape = tensor.dtype, ir.Shape(tensor.shape)
+        constant.dtype, constant.shape = tensor.dtype, ir.Shape(tensor.shape.numpy())
         return constant
 
     def cast(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:

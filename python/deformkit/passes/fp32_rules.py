@@ -1,5 +1,6 @@
 """Decide which nodes of a model stay in fp32 when the rest goes to fp16 or bf16."""
 
+import math
 from collections.abc import Iterator
 
 import ml_dtypes
@@ -176,4 +177,4 @@ class Fp32Plan:
 
 
 def _size(value: ir.Value) -> float:
-    return np.prod(value.shape.numpy()) if value.shape is not None and value.shape.is_static() else np.inf
+    return math.prod(value.shape.numpy()) if value.shape is not None and value.shape.is_static() else math.inf

@@ -24,7 +24,7 @@ def require_opset(model: ir.Model, opset: int, purpose: str) -> None:
         if (tensor := value.const_value) is not None and tensor.nbytes > _LARGEST_COPIED:
             weights[name] = tensor
             del graph.initializers[name]
-            value.dtype, value.shape, value.const_value = tensor.dtype, ir.Shape(tensor.shape), None
+            value.dtype, value.shape, value.const_value = tensor.dtype, ir.Shape(tensor.shape.numpy()), None
             graph.inputs.append(value)
     # TensorRT's plugins are often written in the standard domain, where the converter refuses them.
     for node in graph.all_nodes():

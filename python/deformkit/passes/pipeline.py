@@ -57,7 +57,7 @@ class Conversion:
         if fused := [change for change in self.fused if change.becomes]:
             samplers = sum(len(change.nodes) for change in fused)
             lines.append(f"fused {samplers} GridSample into {len(fused)} MSDeformAttn, each proven on random tensors")
-        left = defaultdict(list)
+        left: dict[tuple[str, str], list[str]] = defaultdict(list)
         for change in (*self.adopted, *self.fused):
             if not change.becomes:
                 left[change.op_type, change.detail] += change.nodes

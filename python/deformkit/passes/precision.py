@@ -42,6 +42,8 @@ def precision_type(precision: str) -> ir.DataType:
 
 def convert_precision(model: ir.Model, precision: str) -> Layers:
     dtype = precision_type(precision)
+    if dtype == ir.DataType.BFLOAT16:
+        require_opset(model, _BFLOAT16_OPSET, "bf16")
     infer_shapes(model)
     if dtype == FLOAT or not _layers(model, dtype).converted:  # the author of a mixed model had reasons for its mix
         _widen_inside(model)
@@ -114,8 +116,6 @@ def _cast_output(value: ir.Value, dtype: ir.DataType) -> None:
 
 
 def _narrow(model: ir.Model, dtype: ir.DataType) -> None:
-    if dtype == ir.DataType.BFLOAT16:
-        require_opset(model, _BFLOAT16_OPSET, "bf16")
     IdentityEliminationPass()(model)  # TensorRT's parser wants some weights as initializers, not behind a Cast
     infer_shapes(model)
     for layer in Fp32Plan(model, dtype).offset_layers:

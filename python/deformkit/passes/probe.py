@@ -55,10 +55,13 @@ class Probe:
 
         runs, tried, failures = [], [], []
         first = self._profiles[0] if self._profiles else {}
-        given = [{name: getattr(shapes, point) for name, shapes in first.items()} for point in ("minimum", "best")]
+        given: list[_Extents] = [
+            {name: getattr(shapes, point) for name, shapes in first.items()} for point in ("minimum", "best")
+        ]
         given = given if first else []
         # A batch of 2 comes first, because 1 hides where the batch axis is.
-        for batch, attempts in ((2, [*given, _GUESSES[0]]), (1, [_GUESSES[1], *given[::-1]])):
+        plans: dict[int, list[_Extents]] = {2: [*given, _GUESSES[0]], 1: [_GUESSES[1], *given[::-1]]}
+        for batch, attempts in plans.items():
             for attempt in attempts:
                 planned = {value: _shape(value, batch, attempt) for value in graph.inputs}
                 if (

@@ -86,6 +86,10 @@ def nodes_between(sources: list[ir.Value], results: list[ir.Value]) -> list[ir.N
     return list(found)
 
 
+def is_sequence(value: ir.Value) -> bool:
+    return (node := value.producer()) is not None and node.op_type == "SplitToSequence"
+
+
 def _ancestors(value: ir.Value, affine: bool = False) -> list[Ancestor]:
     chain = [Ancestor(value)]
     while node := chain[-1].value.producer():
@@ -94,7 +98,7 @@ def _ancestors(value: ir.Value, affine: bool = False) -> list[Ancestor]:
             break
         _, scale, shift = chain[-1]
         chain.append(Ancestor(step.value, scale * step.scale, scale * step.shift + shift))
-    return [item for item in chain if not item.value.producer() or item.value.producer().op_type != "SplitToSequence"]
+    return [item for item in chain if not is_sequence(item.value)]
 
 
 def _reader(value: ir.Value) -> ir.Node | None:
@@ -107,7 +111,7 @@ def _reader(value: ir.Value) -> ir.Node | None:
 def rearrangements(value: ir.Value) -> list[ir.Value]:
     """A value, and the forms that it is put into before it is used."""
     chain = [value]
-    while (node := _reader(chain[-1])) and _moves(node) and node.op_type != "SplitToSequence":
+    while (node := _reader(chain[-1])) and _moves(node) and not is_sequence(node.outputs[0]):
         chain.append(node.outputs[0])
     return chain
 
@@ -117,7 +121,7 @@ def _follow(sampler: ir.Node) -> tuple[ir.Value, list[ir.Node]]:
     attributes = sampler.attributes
     if attributes.get_string("mode", "linear") not in ("linear", "bilinear"):
         raise Unsupported("it is not bilinear")
-    if attributes.get_string("padding_mode", "zeros") != "zeros" or attributes.get_int("align_corners", 0):
+    if attributes.get_string("padding_mode", "zeros") != "zeros" or attributes.get_int("align_corners") == 1:
         raise Unsupported("deformable attention pads with zeros, and does not align corners")
     value, weights, path = sampler.outputs[0], None, []
     while node := _reader(value):
