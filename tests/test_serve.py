@@ -1,0 +1,312 @@
+"""`deformkit serve`: the real Triton server, on loopback, asked through tritonclient."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from http.client import HTTPConnection
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+
+import deformkit
+from deformkit import InputError, MachineError
+from model_files import PLAIN_SHAPES, draw, plain_model, run_python, save
+from serving_tools import PROTOCOLS, Client, Refusal, assert_close, infer_at_once, needs_server, text_model
+
+pytestmark = needs_server
+SAMPLES = Path(__file__).resolve().parents[1] / "samples"
+LONG_DELAY_US = 100_000  # makes sure that requests meet in a batch
+
+
+def get(address, path):
+    connection = HTTPConnection(address)
+    connection.request("GET", path)
+    response = connection.getresponse()
+    result = response.status, response.read().decode()
+    connection.close()
+    return result
+
+
+@pytest.fixture(scope="module")
+def exported(tmp_path_factory):
+    """The model of all seven operators, as torch exports it."""
+    from deformkit_torch.demo import export_demo
+
+    path = tmp_path_factory.mktemp("exported") / "demo.onnx"
+    return path, export_demo(path)
+
+
+@pytest.fixture(scope="module")
+def demo(exported):
+    path, shapes = exported
+    with deformkit.serve(path, shapes=shapes, max_batch_size=8, max_queue_delay_us=20_000, http_port=0) as server:
+        yield server.as_json()
+
+
+@pytest.fixture(scope="module")
+def in_torch():
+    import torch
+
+    from deformkit_torch.demo import demo_model
+
+    model = demo_model().requires_grad_(False)
+    return lambda feed: {name: tensor.numpy() for name, tensor in model(torch.from_numpy(feed["image"])).items()}
+
+
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+def test_an_exported_model_answers_as_torch_does(demo, in_torch, protocol):
+    feed = {"image": draw(3, 3, 40, 56)}
+    with Client(demo, "demo", protocol) as client:
+        assert_close(client.infer(feed), in_torch(feed))
+        assert client.infer(feed, ["states"]).keys() == {"states"}
+
+
+def test_32_clients_each_get_their_own_answer(demo, in_torch):
+    feeds = [
+        [
+            {"image": draw(1 + (client + turn) % 4, 3, 32, 40 if client % 8 else 32, seed=3 * client + turn)}
+            for turn in range(3)
+        ]
+        for client in range(32)
+    ]
+    with Client(demo, "demo") as observer:
+        _, runs_before = observer.counts()
+        answers = infer_at_once(demo, "demo", feeds)
+        _, runs_after = observer.counts()
+    for own_feeds, own_answers in zip(feeds, answers, strict=True):
+        for feed, answer in zip(own_feeds, own_answers, strict=True):
+            assert_close(answer, in_torch(feed))
+    assert runs_after - runs_before < 32 * 3
+
+
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+def test_a_wrong_request_gets_an_error_and_the_server_goes_on(demo, in_torch, protocol):
+    good = {"image": draw(1, 3, 32, 32)}
+    wrong = [
+        ({"image": draw(1, 4, 32, 32)}, "unexpected shape"),
+        ({"image": draw(3, 32, 32)}, "unexpected shape"),
+        ({"image": draw(9, 3, 32, 32)}, "batch-size must be <= 8"),
+        ({"image": draw(0, 3, 32, 32)}, "size"),
+        ({"image": draw(1, 3, 32, 32, dtype=np.float64)}, "FP64"),
+        ({"picture": good["image"]}, "picture|image"),
+        ({"image": draw(1, 3, 0, 8)}, "Invalid input shape"),  # fits the configuration, and is too small for the model
+    ]
+    with Client(demo, "demo", protocol) as client:
+        for feed, message in wrong:
+            with pytest.raises(Refusal, match=message):
+                client.infer(feed)
+            assert_close(client.infer(good), in_torch(good))
+
+
+def test_health_and_metrics(demo):
+    assert get(demo["http"], "/v2/health/ready")[0] == get(demo["http"], "/v2/models/demo/ready")[0] == 200
+    assert 'nv_inference_request_success{model="demo",version="1"}' in get(demo["metrics"], "/metrics")[1]
+
+
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+def test_the_client_sample(demo, in_torch, protocol, tmp_path):
+    feed = {"image": draw(2, 3, 32, 48)}
+    np.savez(tmp_path / "in.npz", **feed)
+    options = ["--protocol", protocol, "--url", demo[protocol], "--output", tmp_path / "out.npz"]
+    done = run_python(SAMPLES / "triton_client.py", "demo", tmp_path / "in.npz", *options)
+    assert done.returncode == 0, done.stderr
+    assert_close(dict(np.load(tmp_path / "out.npz")), in_torch(feed))
+
+
+TABLE = draw(10, 4)
+SMALL_MODELS = {
+    "lookup": """m (int64[n] index) => (float[n, 4] row, int64[n] twice) {
+        row = Gather(table, index)  twice = Add(index, index) }""",
+    "mixing": "m (float[n, 4] x) => (float[n, 4] y) { y = Softmax <axis = 0> (x) }",
+    "scalars": """m (float[n] x, float scale) => (float total) {
+        y = Mul(x, scale)  total = ReduceSum <keepdims = 0> (y) }""",
+    "kinds": """m (float16[n, 2] half, bool[n, 2] flag, uint8[n, 2] byte)
+        => (float16[n, 2] same, bool[n, 2] other, uint8[n, 2] copy) {
+        same = Identity(half)  other = Not(flag)  copy = Identity(byte) }""",
+    "found": "m (float[n] x) => (int64[1, k] places) { places = NonZero(x) }",
+}
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    """One server for several models, from a repository that was moved to a path with a space."""
+    folder = tmp_path_factory.mktemp("small")
+    deformkit.triton(save(plain_model(), folder / "old.onnx"), folder / "written", name="mixing", shapes=PLAIN_SHAPES)
+    for name, text in SMALL_MODELS.items():
+        path = text_model(folder / f"{name}.onnx", text, **({"table": TABLE} if "table" in text else {}))
+        inputs = {"index": np.array([3, 1, 4])} if name == "lookup" else None
+        deformkit.triton(path, folder / "written", backend="python", inputs=inputs, max_queue_delay_us=LONG_DELAY_US)
+    with deformkit.serve((folder / "written").rename(folder / "dépôt 1"), http_port=0) as server:
+        yield server.as_json()
+
+
+def test_one_clients_bad_values_fail_no_other(small):
+    feeds = [[{"index": np.array([[99 if client == 5 else client]])}] for client in range(8)]
+    answers = [answer for (answer,) in infer_at_once(small, "lookup", feeds)]
+    assert "out of data bounds" in str(answers.pop(5))
+    for client, answer in zip([0, 1, 2, 3, 4, 6, 7], answers, strict=True):
+        assert (answer["row"].tolist(), answer["twice"].tolist()) == ([TABLE[client].tolist()], [[2 * client]])
+    with Client(small, "lookup") as client:
+        rows, runs = client.counts()
+        assert runs < rows
+
+
+def test_clients_of_a_model_that_mixes_rows_stay_apart(small):
+    feeds = [[{"x": draw(2, 4, seed=client)}] for client in range(8)]
+    for (feed,), (answer,) in zip(feeds, infer_at_once(small, "mixing", feeds), strict=True):
+        assert_close(answer, {"y": np.exp(feed["x"]) / np.exp(feed["x"]).sum(0)})
+    assert json.loads(get(small["http"], "/v2/models/mixing")[1])["versions"] == ["2"]
+
+
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+def test_scalars_other_types_and_empty_answers(small, protocol):
+    with Client(small, "scalars", protocol) as client:
+        assert client.infer({"x": np.float32([1, 2, 3]), "scale": np.float32([2])})["total"].tolist() == [12]
+    feed = {"half": draw(2, 2, dtype=np.float16), "flag": np.eye(2, dtype=bool), "byte": np.uint8([[1, 2], [3, 255]])}
+    with Client(small, "kinds", protocol) as client:
+        assert_close(client.infer(feed), {"same": feed["half"], "other": ~feed["flag"], "copy": feed["byte"]}, 0)
+    with Client(small, "found", protocol) as client:
+        assert client.infer({"x": np.float32([0, 2, 3])})["places"].tolist() == [[1, 2]]
+        assert client.infer({"x": np.float32([0, 0])})["places"].shape == (1, 0)
+
+
+FIRST_FORMAT = """
+    name: "m" backend: "python" max_batch_size: 4 dynamic_batching {} version_policy { specific { versions: [1] } }
+    input { name: "x" data_type: TYPE_FP32 dims: [2] } output { name: "y" data_type: TYPE_FP32 dims: [2] }
+    instance_group { count: 2 kind: KIND_CPU }
+    parameters { key: "deformkit_format" value { string_value: "1" } }
+    parameters { key: "deformkit_model" value { string_value: "model.onnx" } }"""
+
+
+def write_first_format(repository, config=FIRST_FORMAT):
+    (repository / "m" / "1").mkdir(parents=True)
+    (repository / "m" / "config.pbtxt").write_text(config)
+    (repository / "m" / "1" / "model.py").write_text("from deformkit.serving.backend import TritonPythonModel\n")
+    text_model(repository / "m" / "1" / "model.onnx", "m (float[n, 2] x) => (float[n, 2] y) { y = Neg(x) }")
+    return repository
+
+
+def test_a_repository_of_the_first_format_still_opens(tmp_path):
+    with deformkit.serve(write_first_format(tmp_path), host="localhost", http_port=0) as server:
+        with Client(server.as_json(), "m") as client:
+            assert client.infer({"x": np.float32([[1, -2]])})["y"].tolist() == [[-1, 2]]
+        assert "batching up to 4" in str(server)
+
+
+def test_the_backend_imports_what_the_caller_can(tmp_path, monkeypatch):
+    (tmp_path / "sïte").mkdir()
+    (tmp_path / "sïte" / "callers_own.py").write_text("from deformkit.serving.backend import TritonPythonModel\n")
+    monkeypatch.syspath_prepend(tmp_path / "sïte")
+    repository = write_first_format(tmp_path / "models")
+    (repository / "m" / "1" / "model.py").write_text("from callers_own import TritonPythonModel\n")
+    with deformkit.serve(repository, http_port=0) as server:
+        assert get(server.http, "/v2/models/m/ready")[0] == 200
+
+
+def test_a_repository_of_a_later_format_is_refused(tmp_path):
+    children = psutil.Process().children(recursive=True)
+    with pytest.raises(InputError, match="Upgrade deformkit"):
+        deformkit.serve(write_first_format(tmp_path, FIRST_FORMAT.replace('"1"', '"2"')), http_port=0)
+    assert psutil.Process().children(recursive=True) == children
+
+
+def test_a_repository_for_another_backend_is_refused(tmp_path):
+    with pytest.raises(InputError, match="holds no"):
+        deformkit.serve(tmp_path, http_port=0)
+    deformkit.triton(save(plain_model(), tmp_path / "m.onnx"), tmp_path)
+    with pytest.raises(InputError, match="--backend python"):
+        deformkit.serve(tmp_path, http_port=0)
+
+
+@pytest.mark.parametrize("service", ["http", "grpc", "metrics"])
+def test_a_port_that_is_taken_is_named(tmp_path, service):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        with pytest.raises(InputError, match=f"port {port} .*--{service}-port"):
+            deformkit.serve(save(plain_model(), tmp_path / "m.onnx"), **{"http_port": 0, f"{service}_port": port})
+
+
+def test_a_missing_server_names_the_remedy(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pytriton", None)
+    with pytest.raises(MachineError, match="pip install"):
+        deformkit.serve(save(plain_model(), tmp_path / "m.onnx"), http_port=0)
+
+
+def wait_until(condition):
+    for _ in range(1200):
+        if result := condition():
+            return result
+        time.sleep(0.05)
+    raise AssertionError("it never happened")
+
+
+def is_alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+@contextmanager
+def command_line(tmp_path):
+    """Yields the command's process, and Triton's and the backend's as soon as those exist."""
+    scratch = tmp_path / "tem porary"
+    scratch.mkdir()
+    model = save(plain_model(), tmp_path / "m.onnx")
+    command = [sys.executable, "-m", "deformkit", "serve", model, "--name", "net", "--http-port", "0", "--json"]
+    environment = os.environ | {"TMPDIR": str(scratch), "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=environment) as own:
+
+        def family():
+            assert own.poll() is None, own.stderr.read()
+            try:
+                members = psutil.Process(own.pid).children(recursive=True)
+                return members if any("model.py" in " ".join(member.cmdline()) for member in members) else None
+            except psutil.NoSuchProcess:
+                return None
+
+        try:
+            members = wait_until(family)
+            (folder,) = scratch.glob("deformkit-*")
+            yield own, members
+        finally:
+            own.terminate()
+    wait_until(lambda: not any(map(is_alive, members)))
+    assert not list(Path("/dev/shm").glob(f"{folder.name}*"))
+    assert own.returncode == -signal.SIGKILL or not folder.exists()
+
+
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL], ids=lambda ending: ending.name)
+def test_the_command_listens_on_loopback_and_leaves_no_process(tmp_path, ending):
+    with command_line(tmp_path) as (own, members):
+        addresses = json.loads(own.stdout.readline())
+        sockets = [link for member in members for link in member.net_connections() if link.status == "LISTEN"]
+        assert {f"{link.laddr.ip.removeprefix('::ffff:')}:{link.laddr.port}" for link in sockets} == {
+            f"127.0.0.1:{addresses[service].split(':')[1]}" for service in ("http", "grpc", "metrics")
+        }
+        with Client(addresses, "net", "http") as client:
+            assert client.infer({"x": draw(2, 3, 5, 5)})["pooled"].shape == (2, 8, 1, 1)
+        own.send_signal(ending)
+        assert own.wait(60) == (-ending if ending == signal.SIGKILL else 0)
+        assert own.stderr.read() == ""
+
+
+def test_sigterm_while_the_model_loads(tmp_path):
+    with command_line(tmp_path) as (own, _):
+        own.terminate()
+        assert own.wait(60) == 0
+
+
+def test_the_command_fails_if_triton_dies(tmp_path):
+    with command_line(tmp_path) as (own, members):
+        own.stdout.readline()
+        next(member for member in members if member.ppid() == own.pid).kill()
+        assert own.wait(60) == 3
+        assert "Triton ended" in own.stderr.read()
