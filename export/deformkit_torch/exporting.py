@@ -2,9 +2,10 @@
 
 import inspect
 import logging
+import sys
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
@@ -15,7 +16,11 @@ from torch.export import Dim
 
 from deformkit import files
 from deformkit.errors import InputError
+from deformkit_torch.adoption.accelerating import accelerated
+from deformkit_torch.adoption.watching import watching
+from deformkit_torch.calling import Call, evaluating, is_eager
 from deformkit_torch.registration import in_deformkit_export
+from deformkit_torch.report import LeftAloneWarning, Report, summarise
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -24,52 +29,92 @@ if TYPE_CHECKING:
 DEFAULT_OPSET = 20
 
 
-def export(model: Any, args: Any, path: files.PathLike, **torch_onnx_options: Any) -> None:
+def export(model: Any, args: Any, path: files.PathLike, *, verify: Any = True, **torch_onnx_options: Any) -> Report:
     """Exports `model`, in eval mode, to a file that stock onnxruntime runs and that `deformkit build` takes.
+
+    Upstream's operators become deformkit's nodes, as the returned report tells, and the model is left as it was. The
+    file is then compared with torch on `args`, and at a second size of its dynamic axes. `verify` may give the
+    arguments for that second run, in the form of `args`, or be False.
 
     The options are those of `torch.onnx.export`. The weights go into the file unless they are too large for it, or
     `external_data=True` asks for a `.data` file beside it. A failure leaves an earlier file at `path` as it was.
     """
     # Imported here, since running a model needs none of ONNX's libraries.
     from deformkit.onnx_graph.bodies import MINIMUM_OPSET, attach_function_bodies
+    from deformkit_torch.verification import Verifier
 
     options: dict[str, Any] = {"verbose": False, "opset_version": DEFAULT_OPSET}
     options |= {name: value for name, value in torch_onnx_options.items() if value is not None}
     if options["opset_version"] < MINIMUM_OPSET:
         raise InputError(f"opset_version must be {MINIMUM_OPSET} or later, but is {options['opset_version']}")
-    if options.pop("verify", False):
-        raise InputError("verify=True would run the model before its function bodies are attached. Leave it out")
     external_data = options.pop("external_data", False)
-    args = (args,) if isinstance(args, torch.Tensor) else tuple(args)
+    example = Call.of(model, args, options.pop("kwargs", {}))
 
-    with files.replacing(path) as draft, TemporaryDirectory(dir=draft.parent) as scratch, _exporting(model):
-        if options.get("dynamo", True) or isinstance(model, torch.export.ExportedProgram):
-            program = _export_with_dynamo(model, args, options)
+    with files.replacing(path) as draft, TemporaryDirectory(dir=draft.parent) as scratch:
+        with accelerated(model) if is_eager(model) else nullcontext(Report()) as report:
+            with _exporting(model), watching(model, report) if is_eager(model) else nullcontext():
+                program = _trace(model, example, Path(scratch), options)
+            for line in summarise(report.left_alone):
+                warnings.warn(f"{line}. The file holds its code as traced", LeftAloneWarning, stacklevel=2)
+            # Only now, since the exporter's optimiser would inline them.
+            attach_function_bodies(program.model)
             saving = {
                 "include_initializers": options.get("export_params", True),
                 "keep_initializers_as_inputs": options.get("keep_initializers_as_inputs", False),
             }
-        else:
-            program, saving = _export_with_torchscript(model, args, Path(scratch, "traced.onnx"), options), {}
-        # Only now, since the exporter's optimiser would inline them.
-        attach_function_bodies(program.model)
-        program.save(draft, external_data=external_data, **saving)
+            program.save(draft, external_data=external_data, **(saving if program.exported_program else {}))
+            verifier = None
+            if verify is not False and isinstance(model, nn.Module) and saving["include_initializers"]:
+                verifier = Verifier(draft, model, example, options.get("input_names", ()))
+                report.verified = verifier.verify(_second_calls(model, verify), _extent_bounds(program))
+        if verifier and report.replaced and report.verified:
+            verifier.compare_with_upstream()
         _move_external_data(draft, Path(path).resolve())
+    return report
+
+
+def _second_calls(model: nn.Module, verify: Any) -> Iterable[Call] | None:
+    """An iterator offers several, to be tried in turn."""
+    if verify is True:
+        return None
+    return (Call.of(model, args) for args in (verify if isinstance(verify, Iterator) else [verify]))
+
+
+def _trace(model: Any, example: Call, scratch: Path, options: dict[str, Any]) -> "torch.onnx.ONNXProgram":
+    # Copies, since the model may write to its inputs.
+    args, kwargs = example.map(torch.clone)
+    if kwargs:
+        options = options | {"kwargs": kwargs}
+    elif args and isinstance(args[-1], dict):
+        args = (*args, {})  # or it would be taken for keywords
+    if options.get("dynamo", True) or isinstance(model, torch.export.ExportedProgram):
+        return _export_with_dynamo(model, args, options)
+    return _export_with_torchscript(model, args, scratch / "traced.onnx", options)
+
+
+def _extent_bounds(program: "torch.onnx.ONNXProgram") -> dict[tuple[str, int], range]:
+    """The bounds that the dynamo exporter was given, or found, by input and axis."""
+    if (exported := program.exported_program) is None:
+        return {}
+    examples = {node.name: node.meta.get("val") for node in exported.graph.find_nodes(op="placeholder")}
+    tensors = [x for name in exported.graph_signature.user_inputs if isinstance(x := examples.get(name), torch.Tensor)]
+    ranges: dict[tuple[str, int], range] = {}
+    for value, tensor in zip(program.model.graph.inputs, tensors, strict=False):
+        for axis, extent in enumerate(tensor.shape):
+            bounds = None if isinstance(extent, int) else exported.range_constraints.get(extent.node.expr)
+            if bounds is not None:
+                ranges[str(value.name), axis] = range(int(bounds.lower), int(min(bounds.upper + 1, sys.maxsize)))
+    return ranges
 
 
 @contextmanager
 def _exporting(model: Any) -> Iterator[None]:
-    modes = [(module, module.training) for module in model.modules()] if isinstance(model, nn.Module) else []
     token = in_deformkit_export.set(True)
     try:
-        # Not model.eval(): overrides of `train` may freeze parameters, and an exported module refuses it.
-        for module, _ in modes:
-            module.training = False
-        yield
+        with evaluating(model):
+            yield
     finally:
         in_deformkit_export.reset(token)
-        for module, training in modes:
-            module.training = training
 
 
 def _move_external_data(draft: Path, target: Path) -> None:
@@ -116,9 +161,10 @@ def _without_exporter_noise() -> Iterator[None]:
 
 def _export_with_dynamo(model: Any, args: tuple[Any, ...], options: dict[str, Any]) -> "torch.onnx.ONNXProgram":
     from deformkit_torch.symbolic import dynamo_translations
+    from deformkit_torch.translations import TRANSLATIONS
 
     options = options | {
-        "custom_translation_table": dynamo_translations() | options.get("custom_translation_table", {})
+        "custom_translation_table": TRANSLATIONS | dynamo_translations() | options.get("custom_translation_table", {})
     }
     if "dynamic_axes" in options and "input_names" in options:
         # This exporter pairs the entries with the inputs by their order, whatever their names.

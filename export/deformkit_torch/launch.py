@@ -17,6 +17,7 @@ from deformkit_torch.specs import common_device, describe, empty_output
 Attributes = dict[str, Any]
 
 _CACHE_SIZE = 4096
+_ATTENTION = ("MSDeformAttn", "FlashDeformAttn")
 
 
 class _Plan(NamedTuple):
@@ -49,6 +50,27 @@ def device_table(table: Tensor, device: torch.device) -> Tensor:
     if torch.cuda.is_current_stream_capturing():
         _captured_tables.add(copy)
     return copy
+
+
+@lru_cache(_CACHE_SIZE)
+def _check_levels(op_type: str, rows: int, shapes: tuple[int, ...], starts: tuple[int, ...] | None) -> None:
+    """The CPU kernel has the rule and the message, so it is run on one channel and one query."""
+    table = torch.tensor(shapes, device="cpu").view(-1, 2)
+    areas, levels = table.prod(1), len(table)
+    tables = table, areas.cumsum(0) - areas if starts is None else table.new_tensor(starts)
+    zeros = table.float().new_zeros
+    if op_type == "MSDeformAttn":
+        points, attributes = [zeros(1, 1, 1, levels, 2), zeros(1, 1, 1, levels)], {"points_per_level": (1,)}
+    else:
+        points, attributes = [zeros(1, 1, 1, 3 * levels)], {}
+    launch(op_type, [zeros(1, rows, 1, 1), *tables, *points], attributes)
+
+
+def check_host_levels(op_type: str, value: Tensor, shapes: Tensor, starts: Tensor) -> None:
+    """Refuses a level table that does not fit `value`, if the host can read it. The GPU could only answer with NaN."""
+    if shapes.is_cpu:
+        visible_starts = tuple(starts.tolist()) if starts.is_cpu else None
+        _check_levels(op_type, value.shape[1], tuple(shapes.flatten().tolist()), visible_starts)
 
 
 def _readable(op_type: str, inputs: Sequence[Any]) -> list[Tensor | None]:
@@ -97,6 +119,8 @@ def launch(op_type: str, inputs: Sequence[Any], attributes: Attributes) -> Tenso
             _plans.clear()
         plan = _plans[key] = _make_plan(op_type, inputs, attributes, aligned)
     if plan is None:
+        if op_type in _ATTENTION and inputs[0].is_cuda:
+            check_host_levels(op_type, *inputs[:3])
         return launch(op_type, _readable(op_type, inputs), attributes)
 
     bound, shape, strides, device, gpu = plan

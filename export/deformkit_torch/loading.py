@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib import import_module
 from importlib.util import module_from_spec, spec_from_file_location
@@ -16,12 +16,18 @@ from torch import Tensor, nn
 
 from deformkit.errors import InputError, MachineError
 from deformkit.files import PathLike
+from deformkit_torch.adoption.accelerating import accelerated
+from deformkit_torch.adoption.extensions import stand_in_extensions
+from deformkit_torch.calling import Call, named_tensors
 from deformkit_torch.exporting import export
+from deformkit_torch.report import Report
 
 Shape = tuple[int, ...]
 ShapeRanges = Mapping[str, tuple[Shape, Shape, Shape]]
 
 _WRAPPER_KEYS = ("state_dict", "model_state_dict", "model")
+_PROCESSOR_INTEGERS = ("pixel_mask", "input_ids", "attention_mask", "token_type_ids")
+_ANNOTATED_TYPES = {"LongTensor": torch.int64, "IntTensor": torch.int32, "BoolTensor": torch.bool}
 
 
 def load_model(source: str, checkpoint: PathLike | None = None) -> nn.Module:
@@ -74,7 +80,7 @@ def _from_factory(source: str) -> nn.Module:
     if not module or not factory_name:
         raise InputError(f"The model must be given as MODULE:FACTORY or hf:NAME_OR_DIR, but got {source!r}")
     is_file = module.endswith(".py")
-    with _importing_from(Path(module).resolve().parent if is_file else Path.cwd()):
+    with _importing_from(Path(module).resolve().parent if is_file else Path.cwd()), stand_in_extensions():
         try:
             factory = attrgetter(factory_name)(_import_file(Path(module)) if is_file else import_module(module))
         except (AttributeError, ImportError, OSError, SyntaxError) as error:
@@ -127,8 +133,7 @@ def _load_weights(model: nn.Module, path: Path) -> None:
         raise InputError(f"The checkpoint {path} does not fit the model. {error}") from None
 
 
-def _example_inputs(model: nn.Module, shapes: ShapeRanges) -> dict[str, Tensor]:
-    """Random tensors, in the order of the model's own arguments and like its parameters in type and device."""
+def _argument_order(model: nn.Module, shapes: ShapeRanges) -> list[str]:
     signature = inspect.signature(model.forward)
     named = [parameter for parameter in signature.parameters.values() if parameter.kind != parameter.VAR_KEYWORD]
     try:
@@ -138,53 +143,75 @@ def _example_inputs(model: nn.Module, shapes: ShapeRanges) -> dict[str, Tensor]:
     except TypeError as error:
         names = ", ".join(signature.parameters)
         raise InputError(f"Give --shape NAME:SHAPE for each input among forward's ({names}): {error}") from None
+    return list(dict.fromkeys([*(name for name in signature.parameters if name in shapes), *shapes]))
+
+
+def _whole_number_type(model: nn.Module, name: str) -> torch.dtype | None:
+    """The type of an argument that holds no real numbers: as transformers' processors give it, or as annotated."""
+    if name in _PROCESSOR_INTEGERS and any(cls.__name__ == "PreTrainedModel" for cls in type(model).__mro__):
+        return torch.int64
+    annotation = str(getattr(inspect.signature(model.forward).parameters.get(name), "annotation", ""))
+    return next((dtype for word, dtype in _ANNOTATED_TYPES.items() if word in annotation), None)
+
+
+def _example_inputs(model: nn.Module, shapes: Mapping[str, Sequence[int]]) -> dict[str, Tensor]:
+    """Random tensors like the parameters in type and device. An integer mask hides nothing, and an index is 0."""
     like = next((parameter for parameter in model.parameters() if parameter.is_floating_point()), torch.empty(0))
     generator = torch.Generator().manual_seed(0)
     inputs = {}
-    for name in dict.fromkeys([*(name for name in signature.parameters if name in shapes), *shapes]):
-        # A dynamic axis is traced at 2 or more, since torch takes an extent of 1 for one that broadcasts.
-        extents = [
-            best if low == high else max(best, min(high, 2)) for low, best, high in zip(*shapes[name], strict=True)
-        ]
-        inputs[name] = torch.rand(extents, generator=generator).to(like.device, like.dtype)
+    for name, shape in shapes.items():
+        if dtype := _whole_number_type(model, name):
+            inputs[name] = torch.full(shape, "mask" in name and "padding" not in name, dtype=dtype, device=like.device)
+        else:
+            inputs[name] = torch.rand(shape, generator=generator).to(like.device, like.dtype)
     return inputs
 
 
-def _output_names(outputs: Any) -> list[str] | None:
-    if isinstance(outputs, Tensor):
-        return ["output"]
-    named = outputs._asdict() if hasattr(outputs, "_asdict") else outputs
-    if isinstance(named, (list, tuple)):
-        named = {f"output_{position}": output for position, output in enumerate(named)}
-    if isinstance(named, Mapping) and all(isinstance(output, Tensor) for output in named.values()):
-        return list(map(str, named))
-    return None
+def _keep_predictions(_model: nn.Module, _args: Any, outputs: Any) -> Any:
+    """transformers' detectors return a dozen inner tensors as well, each of which an engine would have to write out."""
+    if hasattr(outputs, "to_tuple") and "pred_boxes" in outputs:
+        return {name: outputs[name] for name in ("logits", "pred_boxes", "pred_masks") if name in outputs}
+    return outputs
 
 
-def export_for_shapes(model: nn.Module, path: PathLike, shapes: ShapeRanges) -> None:
+def _traced_extent(low: int, best: int, high: int) -> int:
+    # A dynamic axis is traced at 2 or more, since torch takes an extent of 1 for one that broadcasts.
+    return best if low == high else max(best, min(high, 2))
+
+
+def _other_extent(low: int, best: int, high: int) -> int:
+    return high if low == _traced_extent(low, best, high) else low
+
+
+def export_for_shapes(model: nn.Module, path: PathLike, shapes: ShapeRanges) -> Report:
     """Exports a model in eval mode, given the minimum, best and maximum shape of each of its named inputs."""
-    inputs = _example_inputs(model, shapes)
-    try:
-        with torch.no_grad():
-            output_names = _output_names(model(**inputs))
-    except InputError:
-        raise
-    except (AssertionError, AttributeError, IndexError, RuntimeError, TypeError, ValueError) as error:
-        given = ", ".join(f"{name} {list(tensor.shape)}" for name, tensor in inputs.items())
-        raise InputError(f"The model does not run on {given}: {error}") from error
+    ranges = {name: list(zip(*shapes[name], strict=True)) for name in _argument_order(model, shapes)}
     dynamic_shapes = {
-        name: {
-            axis: f"{name}_{axis}" for axis, (low, _, high) in enumerate(zip(*shapes[name], strict=True)) if low != high
-        }
-        for name in inputs
+        name: {axis: f"{name}_{axis}" for axis, (low, _, high) in enumerate(axes) if low != high}
+        for name, axes in ranges.items()
     }
-    names = {"input_names": list(inputs), "output_names": output_names}
-    try:
-        export(model, (), path, kwargs=inputs, dynamic_shapes=dynamic_shapes, **names)
-    except torch.onnx.OnnxExporterError as error:
-        raise InputError(f"torch can't export the model: {error.__cause__ or error}") from error
+
+    def inputs_at(choose: Callable[[int, int, int], int]) -> dict[str, Tensor]:
+        return _example_inputs(model, {name: [choose(*axis) for axis in axes] for name, axes in ranges.items()})
+
+    inputs = inputs_at(_traced_extent)
+    choices = (_other_extent, min, max) if any(dynamic_shapes.values()) else ()
+    others = ((inputs_at(choose),) for choose in choices)
+    with model.register_forward_hook(_keep_predictions):
+        try:
+            with accelerated(model):
+                names = {"input_names": list(inputs), "output_names": list(named_tensors(Call((), inputs).run(model)))}
+        except InputError:
+            raise
+        except (AssertionError, AttributeError, IndexError, RuntimeError, TypeError, ValueError) as error:
+            given = ", ".join(f"{name} {list(tensor.shape)}" for name, tensor in inputs.items())
+            raise InputError(f"The model does not run on {given}: {error}") from error
+        try:
+            return export(model, (), path, verify=others, kwargs=inputs, dynamic_shapes=dynamic_shapes, **names)
+        except torch.onnx.OnnxExporterError as error:
+            raise InputError(f"torch can't export the model: {error.__cause__ or error}") from error
 
 
-def export_source(source: str, path: PathLike, shapes: ShapeRanges, checkpoint: PathLike | None = None) -> None:
+def export_source(source: str, path: PathLike, shapes: ShapeRanges, checkpoint: PathLike | None = None) -> Report:
     """Exports the model that `load_model` gives. An axis whose minimum and maximum differ in `shapes` is dynamic."""
-    export_for_shapes(load_model(source, checkpoint), path, shapes)
+    return export_for_shapes(load_model(source, checkpoint), path, shapes)

@@ -197,6 +197,8 @@ def masked_conv2d(
     mask [N or 1, Ho, Wo] selects the output pixels where it is above zero. The others are zero, without the bias.
     weight is [Co, C/groups, kh, kw] and bias [Co].
     """
+    if (torch.compiler.is_exporting() or torch.jit.is_tracing()) and mask.dtype == torch.uint8:
+        mask = mask.float()  # TensorRT gives no plugin a uint8 tensor, and casts one to floats only.
     return call(
         "MaskedConv2d",
         [x, mask, weight, bias],

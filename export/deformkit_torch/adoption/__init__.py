@@ -1,0 +1,1 @@
+"""Runs and exports models that were written for upstream's operators, unedited."""

@@ -1,0 +1,85 @@
+"""Puts deformkit's operators in the place of upstream's, in one model."""
+
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from deformkit.errors import InputError
+from deformkit_torch.adoption.cores import sampling_obstacle
+from deformkit_torch.adoption.rewriting import Finding, Rewriter
+from deformkit_torch.arguments import as_pair
+from deformkit_torch.report import Report, Site
+
+# A module named like this is expected to call a core, and is reported if it does not.
+_KNOWN_CLASS = re.compile(
+    r"(DCN(v[234](_pytorch)?)?|.*Deform(able)?(Attn|Attention(3D)?|Conv(2d)?(Pack)?)|MaskedConv2d|TINShift|PSAMask)"
+)
+
+
+def accelerate(model: nn.Module) -> Report:
+    """Makes `model` call deformkit's operators in the place of upstream's, and returns what was replaced.
+
+    The model is changed in place, and no other model is. Its parameters, hooks and state dict stay as they are.
+    """
+    if not isinstance(model, nn.Module):
+        raise InputError(f"accelerate takes a torch.nn.Module, but got {type(model).__name__}")
+    with ExitStack() as undo:
+        report = _adopt(model, undo)
+        undo.pop_all()
+    return report
+
+
+@contextmanager
+def accelerated(model: nn.Module) -> Iterator[Report]:
+    """`accelerate`, for the time of a block."""
+    with ExitStack() as undo:
+        yield _adopt(model, undo)
+
+
+def _adopt(model: nn.Module, undo: ExitStack) -> Report:
+    devices = (parameter.device for parameter in model.parameters() if parameter.is_cuda)
+    rewriter, report = Rewriter(next(devices, torch.device("cpu"))), Report()
+    accounted_for: set[nn.Module] = set()
+    for path, module in model.named_modules():
+        cls, findings = rewriter.rewrite_class(type(module))
+        attributes, held = rewriter.rewrite_all(vars(module).items())
+        findings |= held
+        if findings or any(base.__module__.startswith("deformkit_torch.") for base in type(module).__mro__):
+            accounted_for.add(module)
+        if obstacle := _obstacle(module, findings):
+            findings = frozenset(Finding(item.function, None, obstacle) for item in findings)
+        elif any(item.op_type for item in findings):
+            undo.callback(partial(_become, module, type(module), {name: vars(module)[name] for name in attributes}))
+            _become(module, cls, attributes)
+        for item in sorted(findings, key=str):
+            report.add(Site(path, cls.__name__, item.function, item.op_type, item.reason or _quirk(module, item)))
+
+    for path, module in model.named_modules():
+        name = type(module).__name__
+        if _KNOWN_CLASS.fullmatch(name) and accounted_for.isdisjoint(module.modules()):
+            report.add(Site(path, name, name, None, "its code calls no function that deformkit knows"))
+    return report
+
+
+def _become(module: nn.Module, cls: type, attributes: dict[str, Any]) -> None:
+    module.__class__ = cls
+    vars(module).update(attributes)
+
+
+def _obstacle(module: nn.Module, findings: frozenset[Finding]) -> str | None:
+    """What a replacement would otherwise find out at each call."""
+    methods = (vars(module).get(name) for name in ("method", "decoder_method"))
+    is_attention = any(item.op_type == "MSDeformAttn" for item in findings)
+    return sampling_obstacle("discrete") if is_attention and "discrete" in methods else None
+
+
+def _quirk(module: nn.Module, finding: Finding) -> str:
+    window = (as_pair(getattr(module, name, 1)) for name in ("stride", "dilation"))
+    if finding.op_type == "MaskedConv2d" and any(pair != (1, 1) for pair in window):
+        return "as in mmcv, a call with a mask ignores the module's stride and dilation"
+    return ""

@@ -1,0 +1,295 @@
+"""The functions at the heart of upstream's modules: how to spot each, what replaces it, and inputs to prove that on.
+
+A replacement takes upstream's arguments in upstream's order.
+"""
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from itertools import accumulate
+from types import CodeType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from deformkit.errors import InputError
+from deformkit_torch import ops
+from deformkit_torch.arguments import as_pair, fixed_extent
+
+# Makes an fp32 tensor of normal noise from its extents.
+Noise = Callable[..., Tensor]
+Arguments = tuple[Any, ...]
+
+
+class Unsupported(Exception):
+    """These arguments ask for something that the operator does not compute."""
+
+
+@dataclass(frozen=True)
+class Core:
+    op_type: str
+    names: tuple[str, ...]  # of the function, or of the class whose forward it is
+    replacement: Callable[..., Tensor]
+    probes: Callable[[Noise], Iterator[Arguments]]
+    parameters: tuple[str, ...] = ()  # that give it away under any other name
+
+
+def _grouped_window(window: Sequence[Any]) -> tuple[Any, ...]:
+    """Kernel, stride, padding and dilation, from their eight separate numbers."""
+    return tuple(zip(window[::2], window[1::2], strict=True))
+
+
+def dcnv4(x: Tensor, offset_mask: Tensor, *settings: Any, softmax: bool = False) -> Tensor:
+    *window, groups, _, scale, _, remove_center = settings
+    kernel_size, stride, padding, dilation = _grouped_window(window)
+    return ops.dcnv4(x, offset_mask, kernel_size, stride, padding, dilation, groups, scale, remove_center, softmax)
+
+
+def _dcnv3_core(x: Tensor, offset: Tensor, mask: Tensor, *settings: Any) -> Tensor:
+    groups, _, scale, *remove_center = settings[8:]  # InternImage's detection copy has no remove_center
+    kernel_size, stride, padding, dilation = _grouped_window(settings[:8])
+    return ops.dcnv3(x, offset, mask, kernel_size, stride, padding, dilation, groups, scale, any(remove_center))
+
+
+def dcnv3(*arguments: Any) -> Tensor:
+    return _dcnv3_core(*arguments[:14], *arguments[15:])  # without im2col_step
+
+
+def _dcn_probes(noise: Noise, packed: bool, step: Arguments, has_remove_center: bool) -> Iterator[Arguments]:
+    # One image and few sizes, since only those are safe in upstream's kernels.
+    for remove_center in range(1 + has_remove_center):
+        points = 8 * (9 - remove_center)
+        widths = [3 * points] if packed else [2 * points, points]
+        tensors = noise(1, 12, 16, 128), *(3 * noise(1, 12, 16, width) for width in widths)
+        yield *tensors, 3, 3, 1, 1, 2, 2, 2, 2, 8, 16, 1.5, *step, *[remove_center] * has_remove_center
+
+
+def _level_starts(shapes: Any) -> Any:
+    if isinstance(shapes, Tensor):
+        areas = shapes[:, 0] * shapes[:, 1]
+        return areas.cumsum(0) - areas
+    sizes = [height * width for height, width in shapes]
+    # The first start is a tensor whenever the others are, as under TorchScript's tracer.
+    return list(accumulate([0 * sizes[0], *sizes[:-1]]))
+
+
+def _attention(value: Tensor, shapes: Any, locations: Tensor, weights: Tensor) -> Tensor:
+    if weights.dim() == 4:  # Some copies reshape the weights themselves.
+        weights = weights.reshape(locations.shape[:5])
+    return ops.ms_deform_attn(value, shapes, _level_starts(shapes), locations, weights)
+
+
+def _attention_module(
+    _self: Any, value: Tensor, _table: Any, shapes: Any, _starts: Any, locations: Tensor, weights: Tensor, _step: int
+) -> Tensor:
+    return _attention(value, shapes, locations, weights)
+
+
+def _uneven_attention(
+    value: Any, shapes: Any, locations: Tensor, weights: Tensor, counts: Sequence[int], method: str = "default"
+) -> Tensor:
+    if method != "default":
+        raise Unsupported(sampling_obstacle(method))
+    if not isinstance(value, Tensor):  # D-FINE passes each level as [N, M, D, H*W].
+        value = torch.cat([level.permute(0, 3, 1, 2) for level in value], 1)
+    return ops.ms_deform_attn(value, shapes, _level_starts(shapes), locations, weights, points_per_level=tuple(counts))
+
+
+def sampling_obstacle(method: str) -> str:
+    return f"its sampling method is {method!r}, and the operator samples bilinearly"
+
+
+_LEVELS = [(9, 14), (5, 3)]
+
+
+def _attention_tensors(noise: Noise, batch: int, *points: int) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """Many of the locations lie outside their level, and the weights are not normalised."""
+    value = noise(batch, sum(height * width for height, width in _LEVELS), 2, 32)
+    shapes = torch.tensor(_LEVELS, device=value.device)
+    locations = 0.5 + noise(batch, 8, 2, *points, 2) / 2
+    return value, shapes, _level_starts(shapes), locations, noise(batch, 8, 2, *points)
+
+
+def _attention_function_probes(noise: Noise) -> Iterator[Arguments]:
+    yield *_attention_tensors(noise, 2, 2, 3), 64
+
+
+def _attention_probes(noise: Noise) -> Iterator[Arguments]:
+    value, shapes, _, *points = _attention_tensors(noise, 2, 2, 3)
+    yield value, shapes, *points
+
+
+def _attention_module_probes(noise: Noise) -> Iterator[Arguments]:
+    value, shapes, *others = _attention_tensors(noise, 2, 2, 3)
+    # With no self, so that a forward which depends on its module's state is not replaced.
+    yield None, value, shapes, _LEVELS, *others, 64
+
+
+def _uneven_attention_probes(noise: Noise, split: bool) -> Iterator[Arguments]:
+    value, _, _, *points = _attention_tensors(noise, 2, 5)
+    levels = value.permute(0, 2, 3, 1).split([height * width for height, width in _LEVELS], 3)
+    yield levels if split else value, _LEVELS, *points, [2, 3], "default"
+
+
+def _flash_attention_probes(noise: Noise) -> Iterator[Arguments]:
+    *tensors, locations, logits = _attention_tensors(noise, 1, 2 * 4)
+    yield *tensors, torch.cat([locations.flatten(3), logits], 3), 64, 4
+
+
+def _torchvision_conv(x: Tensor, offset: Tensor, weight: Tensor, *others: Any) -> Tensor:
+    # Upstream's result is row-major whatever its input, and the caller may take a view of it.
+    return ops.deform_conv2d(x, offset, weight, *others).contiguous()
+
+
+def modulated_conv(
+    x: Tensor, offset: Tensor, mask: Tensor | None, weight: Tensor, bias: Tensor | None, *settings: Any
+) -> Tensor:
+    stride, padding, dilation, groups, offset_groups = settings
+    channels, height, width = (fixed_extent(weight, axis) for axis in (1, 2, 3))
+    found = fixed_extent(x, 1), fixed_extent(offset, 1)
+    if found != (expected := (groups * channels, 2 * offset_groups * height * width)):
+        raise InputError(
+            f"DeformConv2d: with {groups} groups and {offset_groups} deformable groups, x and offset must have "
+            f"{expected[0]} and {expected[1]} channels, but have {found[0]} and {found[1]}"
+        )
+    if mask is not None:
+        offset, mask = _as_mmcv_reads([offset, mask], x, (height, width), stride, padding, dilation)
+    bias, mask = (None if item is None else item.to(offset.dtype) for item in (bias, mask))
+    return _torchvision_conv(x.to(offset.dtype), offset, weight.to(offset.dtype), bias, stride, padding, dilation, mask)
+
+
+def _as_mmcv_reads(maps: list[Tensor], x: Tensor, *window: Any) -> list[Tensor]:
+    """Of maps that are too large, mmcv reads each image's first elements. DyHead was trained that way."""
+
+    def output_size(size: Sequence[Any]) -> list[Any]:
+        axes = zip(size, *map(as_pair, window), strict=True)
+        return [(extent + 2 * pad - gap * (taps - 1) - 1) // step + 1 for extent, taps, step, pad, gap in axes]
+
+    height, width = output_size([fixed_extent(x, 2), fixed_extent(x, 3)])
+    if fixed_extent(maps[0], 2) <= height or fixed_extent(maps[0], 3) <= width:
+        return maps
+    warnings.warn(
+        "A deformable convolution's offset map is larger than its output. As mmcv does, deformkit reads the first "
+        "elements of each image's map as if it had the right size, which is not a crop.",
+        stacklevel=1,
+    )
+    height, width = output_size(x.shape[2:])
+    return [
+        item.flatten(1)[:, : item.shape[1] * height * width].reshape(*item.shape[:2], height, width) for item in maps
+    ]
+
+
+def _plain_conv(x: Tensor, offset: Tensor, weight: Tensor, *settings: Any) -> Tensor:
+    if any(settings[5:6]):
+        raise Unsupported("it is asked for a bias, and is given none")
+    return modulated_conv(x, offset, None, weight, None, *settings[:5])
+
+
+_WINDOW = (2, 1), (1, 2), (1, 2)
+
+
+def _conv_tensors(noise: Noise) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    return noise(2, 8, 15, 12), 4 * noise(2, 48, 8, 14), noise(2, 24, 8, 14), noise(6, 4, 3, 2), noise(6)
+
+
+def _plain_conv_probes(noise: Noise) -> Iterator[Arguments]:
+    x, offset, _, weight, _ = _conv_tensors(noise)
+    yield x, offset, weight, *_WINDOW, 2, 4, False, 32
+
+
+def _modulated_conv_probes(noise: Noise) -> Iterator[Arguments]:
+    *tensors, bias = _conv_tensors(noise)
+    yield *tensors, bias, *_WINDOW, 2, 4
+    yield *tensors, None, *_WINDOW, 2, 4
+
+
+def _torchvision_conv_probes(noise: Noise) -> Iterator[Arguments]:
+    x, offset, mask, weight, bias = _conv_tensors(noise)
+    yield x, offset, weight, bias, *_WINDOW, mask
+    yield x, offset, weight, None, *_WINDOW, None
+
+
+def _masked_conv(x: Tensor, mask: Tensor, weight: Tensor, bias: Tensor, padding: Any, stride: Any = 1) -> Tensor:
+    if as_pair(stride) != (1, 1):
+        raise Unsupported(f"its stride is {stride}, which mmcv's function does not define")
+    rows, columns = (2 * pad + 1 - fixed_extent(weight, axis) for axis, pad in enumerate(as_pair(padding), 2))
+    if rows or columns:
+        # Upstream's mask has the input's size, and is laid on the output's top left corner.
+        mask = torch.nn.functional.pad(mask.float(), (0, columns, 0, rows))
+    return ops.masked_conv2d(x, mask, weight, bias, padding=padding).contiguous()
+
+
+def _masked_conv_probes(noise: Noise) -> Iterator[Arguments]:
+    yield noise(1, 4, 7, 9), noise(1, 7, 9), noise(5, 4, 3, 5), noise(5), (1, 2), 1
+
+
+def _tin_shift_probes(noise: Noise) -> Iterator[Arguments]:
+    yield noise(3, 4, 8, 5), (2 * noise(3, 4)).int()
+
+
+def psa_mask(x: Tensor, psa_type: int, mask_size: Any) -> Tensor:
+    return ops.psa_mask(x, ops.PSA_MODES[psa_type != 0], mask_size)
+
+
+def _psa_mask_probes(noise: Noise) -> Iterator[Arguments]:
+    for psa_type in (0, 1):
+        yield noise(2, 12, 5, 6), psa_type, (4, 3)
+
+
+_POINTS = ("value", "sampling_locations", "attention_weights")
+_ATTENTION_FUNCTIONS = ("MSDeformAttnFunction", "MultiScaleDeformableAttnFunction")
+_ATTENTION_NAMES = (
+    "ms_deform_attn_core_pytorch",
+    "multi_scale_deformable_attn_pytorch",
+    "multi_scale_deformable_attention",
+    "deformable_attention_core_func",
+)
+_UNEVEN_ATTENTION_NAMES = ("multi_scale_deformable_attention_v2", "deformable_attention_core_func_v2")
+
+# Where several fit a function's name or parameters, the first that computes the same is taken.
+CORES = (
+    Core("DCNv4", ("DCNv4Function",), dcnv4, partial(_dcn_probes, packed=True, step=(256,), has_remove_center=True)),
+    *(
+        Core("DCNv4", (name,), replacement, partial(_dcn_probes, packed=False, step=step, has_remove_center=has))
+        for name, replacement, step in (("DCNv3Function", dcnv3, (256,)), ("dcnv3_core_pytorch", _dcnv3_core, ()))
+        for has in (True, False)
+    ),
+    Core("FlashDeformAttn", ("FlashDeformAttnFunction",), ops.flash_deform_attn, _flash_attention_probes),
+    Core("MSDeformAttn", (), _attention_module, _attention_module_probes, ("self", *_POINTS)),
+    Core("MSDeformAttn", _ATTENTION_FUNCTIONS, ops.ms_deform_attn, _attention_function_probes, _POINTS),
+    *(
+        Core(
+            "MSDeformAttn",
+            _UNEVEN_ATTENTION_NAMES,
+            _uneven_attention,
+            partial(_uneven_attention_probes, split=split),
+            (*_POINTS, "num_points_list"),
+        )
+        for split in (False, True)
+    ),
+    Core("MSDeformAttn", _ATTENTION_NAMES, _attention, _attention_probes, _POINTS),
+    Core("DeformConv2d", ("DeformConv2dFunction",), _plain_conv, _plain_conv_probes),
+    Core("DeformConv2d", ("ModulatedDeformConv2dFunction",), modulated_conv, _modulated_conv_probes),
+    Core("DeformConv2d", ("deform_conv2d",), _torchvision_conv, _torchvision_conv_probes),
+    Core("MaskedConv2d", ("MaskedConv2dFunction",), _masked_conv, _masked_conv_probes),
+    Core("TINShift", ("TINShiftFunction",), ops.tin_shift, _tin_shift_probes),
+    Core("PSAMask", ("PSAMaskFunction",), psa_mask, _psa_mask_probes),
+)
+
+# All that `from ... import` may ask for: the names above, and mmcv's aliases of its Functions' apply.
+IMPORTED_NAMES = frozenset(
+    ["modulated_deform_conv2d", "masked_conv2d", "tin_shift", "psa_mask", *(n for core in CORES for n in core.names)]
+)
+
+
+def core_name(code: CodeType) -> str:
+    return code.co_qualname.removesuffix(".forward").rpartition(".")[2]
+
+
+@lru_cache(4096)
+def cores_like(code: CodeType) -> tuple[Core, ...]:
+    """The cores that a function may be, going by its name and its parameters' names."""
+    name, parameters = core_name(code), set(code.co_varnames[: code.co_argcount])
+    return tuple(core for core in CORES if name in core.names or (core.parameters and parameters >= {*core.parameters}))

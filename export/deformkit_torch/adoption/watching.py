@@ -1,0 +1,97 @@
+"""Watches an exporter trace a model, for what reading its code could not show or change."""
+
+import dis
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from deformkit_torch.adoption.cores import core_name, cores_like
+from deformkit_torch.adoption.rebinding import Overlay, bound
+from deformkit_torch.adoption.rewriting import is_skipped
+from deformkit_torch.report import Report, Site
+
+_NO_EFFECT = ("TO_BOOL", "NOT_TAKEN", "EXTENDED_ARG")
+
+
+def _asserted_truth(frame: FrameType) -> bool | None:
+    """If the frame is testing an assert's condition, the value with which it passes."""
+    steps = (s for s in dis.get_instructions(frame.f_code) if s.offset >= frame.f_lasti and s.opname not in _NO_EFFECT)
+    jump, failure = next(steps), next(steps, None)
+    is_assert = failure and (failure.opname == "LOAD_ASSERTION_ERROR" or failure.argrepr == "AssertionError")
+    return jump.opname.endswith("IF_TRUE") if is_assert and jump.opname.startswith("POP_JUMP") else None
+
+
+class _Watcher(TorchFunctionMode):
+    def __init__(self, model: nn.Module, report: Report) -> None:
+        super().__init__()
+        self.paths, self.report = {id(module): path for path, module in model.named_modules()}, report
+        self.reported = {(site.module, site.function) for site in report.left_alone}
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        caller = sys._getframe(1)
+        # Upstream's attention asserts on its level table, whose values the dynamo exporter does not have.
+        is_unknown_truth = func is Tensor.__bool__ and torch.compiler.is_exporting()
+        if is_unknown_truth and (truth := _asserted_truth(caller)) is not None:
+            return truth
+        self._note_core(caller)
+        return func(*args, **(kwargs or {}))
+
+    def _note_core(self, frame: FrameType | None) -> None:
+        """Reports the core that is running, if one is, under the nearest module that called it."""
+        name = None
+        while frame is not None and not frame.f_globals.get("__name__", "").startswith("deformkit_torch."):
+            code = frame.f_code
+            if name is None and cores_like(code) and not isinstance(frame.f_globals, Overlay):
+                name = core_name(code)
+            if code.co_name == "_call_impl":
+                if name is not None:
+                    self._add(frame.f_locals["self"], name)
+                return
+            frame = frame.f_back
+
+    def _add(self, module: nn.Module, name: str) -> None:
+        path = self.paths.get(id(module), "")
+        if (path, name) not in self.reported:
+            self.reported.add((path, name))
+            reason = "the model reaches it through an object that deformkit does not look into, such as a list"
+            self.report.add(Site(path, type(module).__name__, name, None, reason))
+
+
+def _symbolic_len(item: Any) -> Any:
+    """Python's own insists on a plain number, and so fixes the batch size, as it does in transformers' RT-DETR."""
+    return item.shape[0] if isinstance(item, Tensor) and item.dim() else len(item)
+
+
+@contextmanager
+def watching(model: nn.Module, report: Report) -> Iterator[None]:
+    """Adds to `report` each core that runs unreplaced in a call of `model`.
+
+    Under the dynamo exporter, it also lets the model's code assert on tensors and take their `len`.
+    """
+    watcher, call = _Watcher(model, report), ExitStack()
+    files = {cls.__module__ for module in model.modules() for cls in type(module).__mro__}
+    namespaces = [vars(sys.modules[name]) for name in files if name in sys.modules and not is_skipped(name)]
+
+    # Hooks keep all this off the exporter's own work, and off TorchDynamo, to which it turns if a plain trace fails.
+    def enter(*_: Any) -> None:
+        if not torch.compiler.is_dynamo_compiling():
+            for namespace in namespaces if torch.compiler.is_exporting() else ():
+                call.enter_context(bound(namespace, "len", namespace.get("len", _symbolic_len)))
+            call.enter_context(watcher)
+
+    def leave(*_: Any) -> None:
+        if not torch.compiler.is_dynamo_compiling():
+            call.close()
+
+    with (
+        call,
+        model.register_forward_pre_hook(enter, prepend=True),
+        model.register_forward_hook(leave, always_call=True),
+    ):
+        yield
