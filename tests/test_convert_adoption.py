@@ -1,6 +1,7 @@
 """Each foreign node becomes one of deformkit's, with the result that its own project defines."""
 
 import numpy as np
+import onnx
 import pytest
 import torch
 
@@ -183,6 +184,24 @@ def test_an_offset_map_of_the_wrong_size_is_refused_once_the_shapes_are_known(tm
     require("build", "plugins")
     with pytest.raises(InputError, match=r"DeformConv2d.*offset"):
         deformkit.build(path, tmp_path / "m.engine", {"x": feed["x"].shape})
+
+
+@pytest.mark.parametrize("node", ["y = GridSample(x)", "y = Add(x, nowhere)"])
+def test_a_damaged_graph_is_refused(node, tmp_path):
+    with pytest.raises(InputError, match="lacks an input"):
+        convert(one_node(tmp_path, node, {"x": CONV["x"]}, 19), "fp16")
+
+
+def test_a_file_whose_weights_are_inputs_too(tmp_path):
+    path, feed = conv_file(tmp_path, f"mmcv.MMCVDeformConv2d <{MMCV}, padding = [1, 2]> (x, offset, large)", 9)
+    model, weight = onnx.load(path), draw(32, 4, 3, 2)
+    model.ir_version = 3
+    model.graph.initializer.append(onnx.numpy_helper.from_array(weight, "large"))
+    for tensor in model.graph.initializer:
+        model.graph.input.append(onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
+    onnx.save(model, path)
+    expected = ops.deform_conv2d(*tensors([feed["x"], feed["offset"], weight]), None, (2, 1), (1, 2), (1, 2))
+    assert_adopted(path, feed, expected, "DeformConv2d")
 
 
 def test_a_convolution_along_one_axis_is_left_alone(tmp_path):

@@ -181,6 +181,17 @@ def test_a_half_model(tmp_path):
     assert_same(classic, output, inputs, torch.half)
 
 
+def test_locations_in_fp64(tmp_path):
+    def promoted(value, locations, weights):
+        grids = (2 * locations.double() - 1).transpose(1, 2).flatten(0, 1).float()
+        parts = [grid_sample(image, grids[:, :, i], align_corners=False) for i, image in enumerate(images(value))]
+        return by_query((torch.cat(parts, -1) * by_head(weights).flatten(-2)[:, None]).sum(-1), value)
+
+    _, output = convert(export(promoted, tmp_path))
+    assert {"GridSample", "Transpose"}.isdisjoint(operators(output))
+    assert_same(promoted, output, draw_inputs(3))
+
+
 def weights_by_channel(value, locations, weights):
     stacked = torch.cat(samples(value, locations), -1)
     return (stacked * (by_head(weights).flatten(-2)[:, None] + torch.arange(CHANNELS)[:, None, None])).sum(-1)

@@ -117,6 +117,11 @@ def test_branches_resizing_and_an_output_that_is_used_again(precision, tmp_path)
         assert conversion_error(path, precision, inputs={"flag": flag}) > 1e-5
 
 
+def test_small_external_weights_survive_a_change_of_opset(tmp_path):
+    path = save(plain_model(), tmp_path / "m.onnx", external_data="m.data", size_threshold_bytes=0)
+    assert conversion_error(path, "bf16", shapes={"x": "2x3x8x8"}) < 8e-3
+
+
 def test_converting_twice_changes_nothing(tmp_path):
     _, output = convert(save(deformable_model(), tmp_path / "m.onnx"), "fp16")
     before = operators(output)

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from deformkit import files
 from deformkit.engine_note import read_note
 from deformkit.model_file import load_model
+from deformkit.operators import DOMAIN
 from deformkit.passes.pipeline import Conversion, converted
 from deformkit.serving.models import is_onnx
 from deformkit.shapes import Profile, Shapes, format_profile, known_profiles, profiles_as_json
@@ -90,7 +91,6 @@ def _describe(values: Iterable[ir.Value]) -> dict[str, Tensor]:
 
 def _inspect_engine(path: files.PathLike) -> InspectReport:
     files.require(path)
-    from deformkit.operators import DOMAIN
     from deformkit.trt.engine import Engine
 
     engine = Engine(path)
@@ -103,9 +103,7 @@ def _inspect_engine(path: files.PathLike) -> InspectReport:
         for types in (engine.inputs, engine.outputs)
     )
     note = read_note(native.name)
-    description = (
-        f"an engine of {native.num_layers} layers, with {native.device_memory_size_v2 / 1e6:.1f} MB of scratch"
-    )
+    description = f"an engine of {native.num_layers} layers"
     description += f", converted to {note.precision}" if note and note.precision else ""
     nodes = {f"{DOMAIN}::{name}": count for name, count in note.nodes.items()} if note else None
     return InspectReport(str(path), description, inputs, outputs, engine.profiles, nodes, None)

@@ -4,6 +4,7 @@ import onnx
 import onnx_ir as ir
 
 from deformkit.errors import InputError
+from deformkit.model_file import tensors
 from deformkit.onnx_graph import attach_function_bodies
 
 _PLUGIN_DOMAIN = "ai.deformkit.plugin"
@@ -26,6 +27,8 @@ def require_opset(model: ir.Model, opset: int, purpose: str) -> None:
             del graph.initializers[name]
             value.dtype, value.shape, value.const_value = tensor.dtype, ir.Shape(tensor.shape.numpy()), None
             graph.inputs.append(value)
+        elif isinstance(tensor, ir.ExternalTensor):
+            value.const_value = ir.Tensor(tensor.numpy(), name=name)
     # TensorRT's plugins are often written in the standard domain, where the converter refuses them.
     for node in graph.all_nodes():
         if not node.domain and not onnx.defs.has(node.op_type, present):
@@ -46,6 +49,10 @@ def require_opset(model: ir.Model, opset: int, purpose: str) -> None:
         if node.domain == _PLUGIN_DOMAIN:
             node.domain = ""
     graph.opset_imports.pop(_PLUGIN_DOMAIN, None)
+    folders = [tensor.base_dir for tensor in tensors(model) if isinstance(tensor, ir.ExternalTensor)]
     model.graph = graph
+    for tensor in tensors(model):
+        if isinstance(tensor, ir.ExternalTensor):  # those in subgraphs and attributes have lost it on the way
+            tensor.base_dir = folders[0]
     model.ir_version = max(model.ir_version, onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)]))
     attach_function_bodies(model)

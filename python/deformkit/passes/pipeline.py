@@ -19,7 +19,7 @@ from deformkit.onnx_graph import attach_function_bodies, node_attributes
 from deformkit.operators import DOMAIN
 from deformkit.passes.adoption import adopt
 from deformkit.passes.attention import fuse_attention
-from deformkit.passes.editing import Change, Nodes, tidy
+from deformkit.passes.editing import Change, Nodes, inputs_of, op_of, tidy
 from deformkit.passes.precision import Layers, convert_precision, precision_type
 from deformkit.passes.probe import Probe
 from deformkit.shapes import Profile
@@ -76,8 +76,10 @@ class Conversion:
 
 def adopted(source: ModelFile, profiles: Sequence[Profile]) -> tuple[ModelFile, Conversion]:
     """The same computation, in nodes that deformkit can run. `source` is used up."""
-    if source.model.ir_version >= onnx.IR_VERSION_2019_1_22:  # before that, each had to be an input
-        RemoveInitializersFromInputsPass()(source.model)
+    _require_inputs(source.model)
+    # In earlier versions every initializer has to be an input too.
+    source.model.ir_version = max(source.model.ir_version, onnx.IR_VERSION_2019_1_22)
+    RemoveInitializersFromInputsPass()(source.model)
     changes = adopt(Probe(source.path, source.model, profiles))
     if changes:
         tidy(source.model)
@@ -89,8 +91,6 @@ def optimised(
 ) -> ModelFile:
     """The passes that follow adoption. They add what they did to `conversion`, and use `source` up."""
     model = source.model
-    model.ir_version = max(model.ir_version, onnx.IR_VERSION_2019_1_22)
-    RemoveInitializersFromInputsPass()(model)
     _normalise_nodes(source)
     if not portable:
         conversion.fused = fuse_attention(Probe(source.path, model, profiles))
@@ -114,6 +114,16 @@ def converted(
         precision_type(precision)  # before the slow passes
     source, conversion = adopted(source, profiles)
     return optimised(source, conversion, profiles, precision, portable), conversion
+
+
+def _require_inputs(model: ir.Model) -> None:
+    """The passes rely on this much. ONNX's own checker would refuse the foreign nodes that they are there to mend."""
+    opset = model.opset_imports.get("", 1)
+    for node in model.graph.all_nodes():
+        is_standard = onnx.defs.has(op_of(node), opset)
+        is_short = is_standard and len(node.inputs) < onnx.defs.get_schema(node.op_type, opset).min_input
+        if is_short or any(value.graph is None for value in inputs_of(node)):
+            raise InputError(f"Node {node_label(node)} lacks an input, so the model is damaged. Export it again")
 
 
 def _normalise_nodes(source: ModelFile) -> None:

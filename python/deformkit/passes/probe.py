@@ -97,7 +97,7 @@ class Probe:
         run: Observation,
         skipped: Mapping[ir.Node, ir.Value] | None = None,
     ) -> list[np.ndarray]:
-        """Run some nodes alone, with the arguments that they had in `run`. A `skipped` node passes one input on."""
+        """Run some nodes alone in fp32, with the arguments that they had in `run`. `skipped` ones pass an input on."""
         copies = {
             value: ir.val(f"input{i}", FLOAT, ir.Shape(array.shape)) for i, (value, array) in enumerate(feed.items())
         }
@@ -106,14 +106,15 @@ class Probe:
 
         def copy_of(value: ir.Value | None) -> ir.Value | None:
             if value is not None and value not in copies:
-                array = run.contents[value] if value in run.contents else constant_of(value)
-                graph.append(ir.node("Constant", [], {"value": ir.tensor(np.asarray(array))}))
+                array = np.asarray(run.contents[value] if value in run.contents else constant_of(value))
+                array = array if array.dtype.kind in "biu" else array.astype(np.float32)
+                graph.append(ir.node("Constant", [], {"value": ir.tensor(array)}))
                 copies[value] = graph[-1].outputs[0]
             return None if value is None else copies[value]
 
         for node in nodes:
-            if skipped and node in skipped:
-                copies[node.outputs[0]] = copies[skipped[node]]
+            if passed := node.inputs[0] if node.op_type == "Cast" else (skipped or {}).get(node):
+                copies[node.outputs[0]] = copies[passed]
                 continue
             inputs, attributes = list(map(copy_of, node.inputs)), list(node.attributes.values())
             graph.append(ir.Node(node.domain, node.op_type, inputs, attributes, num_outputs=len(node.outputs)))
@@ -122,7 +123,6 @@ class Probe:
             graph.append(ir.node("Identity", [copies[value]]))
             graph.outputs.append(graph[-1].outputs[0])
         part = ir.Model(graph, ir_version=self.model.ir_version)
-        widen(part)
         with translated_errors("a part of the model"):
             return self._open(part).run(None, {f"input{i}": array for i, array in enumerate(feed.values())})
 

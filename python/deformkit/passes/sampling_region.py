@@ -14,6 +14,7 @@ _MOVES = (
     *("Flatten", "Gather", "Identity", "Reshape", "SequenceAt", "Slice", "Split", "SplitToSequence", "Squeeze"),
     *("Transpose", "Unsqueeze"),
 )
+_REALS = (*FLOAT_TYPES, ir.DataType.DOUBLE)  # the TorchScript exporter promotes some coordinates to fp64
 _PRODUCTS = ("Mul", "MatMul", "Einsum")
 _SUMS = ("ReduceSum", "Add", "Sum")
 
@@ -49,7 +50,7 @@ class Region:
 
 def _moves(node: ir.Node) -> bool:
     if op_of(node) == "Cast":
-        return node.attributes.get_int("to") in FLOAT_TYPES and inputs_of(node)[0].dtype in FLOAT_TYPES
+        return node.attributes.get_int("to") in _REALS and inputs_of(node)[0].dtype in _REALS
     return op_of(node) in _MOVES and (node.op_type != "Gather" or constant_of(node.inputs[1]) is not None)
 
 
