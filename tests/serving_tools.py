@@ -14,6 +14,8 @@ if find_spec("tritonclient") is None:
 
 import tritonclient.grpc
 import tritonclient.http
+from google.protobuf import text_format
+from tritonclient.grpc.model_config_pb2 import ModelConfig
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 PROTOCOLS = {"http": tritonclient.http, "grpc": tritonclient.grpc}
@@ -21,6 +23,14 @@ Refusal = InferenceServerException
 needs_server = pytest.mark.skipif(
     find_spec("pytriton") is None, reason="needs nvidia-pytriton: pip install 'deformkit[serve]'"
 )
+
+
+def parse_config(text):
+    return text_format.Parse(text, ModelConfig())
+
+
+def read_config(folder):
+    return parse_config((folder / "config.pbtxt").read_text())
 
 
 def text_model(path, text, **weights):

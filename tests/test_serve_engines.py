@@ -6,9 +6,8 @@ import onnxruntime as ort
 import pytest
 
 import deformkit
-from deformkit.serving import config as configs
 from model_files import PLAIN_SHAPES, draw, plain_model, require, save
-from serving_tools import PROTOCOLS, Client, Refusal, assert_close, infer_at_once, needs_server, text_model
+from serving_tools import PROTOCOLS, Client, Refusal, assert_close, infer_at_once, needs_server, read_config, text_model
 
 pytestmark = [pytest.mark.gpu, needs_server]
 ROWS = {"x": "1x4,2x4,8x4"}
@@ -63,7 +62,7 @@ def test_a_shape_outside_the_profile_gets_an_error_and_the_server_goes_on(served
 
 def test_the_tensorrt_backends_configuration_follows_the_engine(folder):
     deformkit.triton(folder / "plain.engine", folder / "native", backend="tensorrt")
-    config = configs.read(folder / "native" / "plain" / "config.pbtxt")
+    config = read_config(folder / "native" / "plain")
     assert (config.max_batch_size, config.input[0].dims, config.output[0].dims) == (4, [3, -1, -1], [8, -1, -1])
     assert config.model_warmup[0].inputs["x"].dims == [3, 16, 12]
 

@@ -9,11 +9,9 @@ import numpy as np
 import onnx_ir as ir
 import onnxruntime as ort
 import pytest
-from google.protobuf import text_format
 
 import deformkit
 from deformkit import InputError, MachineError, native_libraries
-from deformkit.serving.config import schema
 from model_files import (
     DEFORMABLE_SHAPES,
     PLAIN_SHAPES,
@@ -24,11 +22,7 @@ from model_files import (
     run_python,
     save,
 )
-from serving_tools import text_model
-
-
-def read_config(folder, name="config.pbtxt"):
-    return text_format.Parse((folder / name).read_text(), schema.ModelConfig())
+from serving_tools import parse_config, read_config, text_model
 
 
 def snapshot(folder):
@@ -74,7 +68,7 @@ def test_the_configuration_follows_the_model(plain, repository):
             name: "deformkit" batch_size: 2
             inputs { key: "x" value { data_type: TYPE_FP32 dims: [3, 16, 12] zero_data: true } }
         }"""
-    assert read_config(repository / "plain") == text_format.Parse(expected, schema.ModelConfig())
+    assert read_config(repository / "plain") == parse_config(expected)
     assert snapshot(repository).keys() == {"plain/config.pbtxt", "plain/1/model.onnx"}
     assert shlex.split(report.command) == ["cd", str(repository), "&&", "tritonserver", "--model-repository=."]
 
@@ -296,12 +290,23 @@ def test_the_tensorrt_backend_gets_the_plugins(plugin_engine, repository, librar
     report = deformkit.triton(engine, repository, backend="tensorrt", **options)
     config = read_config(repository / "m")
     assert (config.backend, config.max_batch_size, config.input[0].dims) == ("tensorrt", 3, [8, -1, -1])
-    assert config.instance_group[0].kind == schema.ModelInstanceGroup.KIND_GPU
+    assert config.instance_group == parse_config("instance_group { count: 1 kind: KIND_GPU }").instance_group
     assert snapshot(repository / "m" / "1").keys() == {"model.plan", *libraries}
     option = "--backend-config=tensorrt,plugins=m/1/libdeformkit_trt_register.so"
     assert report.command.endswith(option)
     # The command serves the whole repository, whichever model was written last.
     assert deformkit.triton(options["onnx"], repository, name="other").command.endswith(option)
+
+
+def test_an_engine_with_embedded_plugins_gets_no_library_and_no_permission(plugin_engine, tmp_path, repository):
+    if native_libraries.TENSORRT.path is None:
+        pytest.skip("libdeformkit_trt.so was not built")
+    _, options = plugin_engine
+    deformkit.build(options["onnx"], tmp_path / "m.engine", DEFORMABLE_SHAPES, embed_plugins=True)
+    report = deformkit.triton(tmp_path / "m.engine", repository, backend="tensorrt", **options)
+    assert snapshot(repository / "m" / "1").keys() == {"model.plan"}
+    assert "--backend-config" not in report.command
+    assert "version-compatible=true" in report.warnings[-1]
 
 
 def test_an_engines_profiles_bound_its_batches(plugin_engine, repository):
