@@ -8,6 +8,7 @@ import pytest
 import deformkit
 from deformkit import InputError
 from deformkit.checking.report import Stage, Status
+from deformkit.engine_note import EngineNote
 from deformkit.passes import pipeline
 from foreign_files import convert, operators, write
 from model_files import DEFORMABLE_SHAPES, PLUGIN, deformable_model, draw, from_text, plain_model, require, save
@@ -41,6 +42,7 @@ def test_any_precision_becomes_any_other_and_the_interface_stays(dtype, precisio
     require("build", "plugins")
     report = deformkit.build(path, tmp_path / "m.engine", DEFORMABLE_SHAPES, precision=precision)
     assert (report.plugin_layers, report.as_json()["conversion"]["precision"]) == (1, precision)
+    assert EngineNote(precision, {"DeformConv2d": 1}).as_name().encode() in (tmp_path / "m.engine").read_bytes()
 
 
 @half_types
@@ -159,6 +161,6 @@ def test_the_engine_computes_in_the_half_type(precision, tmp_path):
     require("engines")
     path, engine = save(plain_model(), tmp_path / "m.onnx"), tmp_path / "m.engine"
     deformkit.build(path, engine, {"x": "2x3x16x12"}, precision=precision)
-    report = deformkit.check(path, engine, precision=precision)
+    report = deformkit.check(path, engine)
     assert report.passed, report
     assert max(row.relative_error for row in report.of(Stage.ENGINE)) > {"fp16": 5e-5, "bf16": 5e-4}[precision]

@@ -102,7 +102,7 @@ def test_an_engine(tmp_path):
     report = invoke("inspect plain.engine --json")
     assert report["inputs"] == {"x": {"dtype": "float32", "shape": [None, 3, None, None]}}
     assert report["profiles"][0]["x"]["maximum"] == [4, 3, 24, 24]
-    assert "an engine of" in invoke("inspect plain.engine")
+    assert "converted to fp16" in invoke("inspect plain.engine")
     report = invoke("bench plain.engine --seconds 0.05 --json")
     assert (report["inputs"], report["runtime"].endswith("as a CUDA graph")) == ("x:2x3x16x12", True)
     assert_plausible(report)

@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import onnx_ir as ir
 import polygraphy.config
 from polygraphy.exception import PolygraphyException
 from polygraphy.logger import G_LOGGER
@@ -62,12 +61,12 @@ def build_engine(
     trt.init_libnvinfer_plugins(LOGGER, "")  # the parser needs NVIDIA's own for a few standard operators
     builder, network = create_network()
     parser = trt.OnnxParser(network, LOGGER)  # owns the weights until the build is done
-    _widen_byte_inputs(source)
     with Watch():
         # Early TensorRT 10 prefers a function body to a plugin, so it is shown none.
         if not parser.parse(source.serialize(function_bodies=False), str(source.path)):
             reasons = (_describe(parser.get_error(index)) for index in range(parser.num_errors))
             raise InputError("\n  ".join([f"{sdk.NAME} can't read {source.path}:", *reasons]))
+    network.name = source.model.graph.name or ""  # `build` notes the precision and the nodes there
     _require_plugin_layers(source, network)
     _refuse_shape_inputs(network)
 
@@ -91,16 +90,6 @@ def build_engine(
         with files.replacing(timing_cache) as draft:
             draft.write_bytes(config.get_timing_cache().serialize())
     return plan
-
-
-def _widen_byte_inputs(source: ModelFile) -> None:
-    """TensorRT gives no plugin a uint8 tensor, and casts one only to a float type."""
-    for number, custom in enumerate(source.custom_nodes):
-        for index, value in enumerate(custom.node.inputs):
-            if value is not None and value.dtype == ir.DataType.UINT8:
-                widened = ir.val(f"deformkit.widened.{number}.{index}", ir.DataType.FLOAT16)
-                custom.node.prepend(ir.node("Cast", [value], {"to": ir.DataType.FLOAT16}, outputs=[widened]))
-                custom.node.replace_input_with(index, widened)
 
 
 def _describe(error: Any) -> str:
