@@ -1,7 +1,7 @@
 # NVIDIA's Triton image with a repository that `deformkit triton` wrote for the tensorrt or onnxruntime backend.
 # The repository holds deformkit's libraries, so the image needs no Python package. This file has not been run.
 #
-#     docker build -f samples/triton/Dockerfile -t my-models REPOSITORY
+#     docker build -f samples/serving/Dockerfile -t my-models REPOSITORY
 #     docker run --rm --gpus all -p 127.0.0.1:8000-8002:8000-8002 my-models
 #
 # An engine loads only in the TensorRT version that built it, so choose the release that has that version.
