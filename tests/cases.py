@@ -27,7 +27,9 @@ WILD_NUMBERS = (math.nan, math.inf, -math.inf, 1e30, -1e30, 3e9, -3e9, 2.0**32, 
 TORCH_FUNCTIONS = {
     "DCNv4": ops.dcnv4,
     "FlashDeformAttn": ops.flash_deform_attn,
-    "MSDeformAttn": ops.ms_deform_attn,
+    "MSDeformAttn": lambda *inputs, **rest: ops.ms_deform_attn(
+        *inputs[:5], **rest, reference_points=(*inputs, None)[5]
+    ),
     "DeformConv2d": lambda *inputs, **window: ops.deform_conv2d(*inputs[:4], **window, mask=(*inputs, None, None)[4]),
     "MaskedConv2d": ops.masked_conv2d,
     "TINShift": ops.tin_shift,
@@ -167,6 +169,33 @@ def attention(
     yield Case(f"msda-{name}", "MSDeformAttn", {"points_per_level": (points,) if shared_count else points}, draw)
     if shared_count:
         yield Case(f"flash-{name}", "FlashDeformAttn", {}, draw_packed)
+
+
+def referenced_attention(name, levels, points, reference, channels=32, wild=False, **attributes):
+    """Offsets from reference points or boxes, whose last two extents are `reference`."""
+    classic = next(attention(name, 2, 23, 4, channels, levels, points))
+
+    def draw():
+        *tables, locations, logits = classic.draw()
+        references = torch.rand(2, 23, *reference)
+        offsets = draw_offsets(locations.shape, "wild" if wild else "")
+        return [*tables, offsets, logits, with_wild_numbers(references) if wild else references]
+
+    return Case(classic.id, "MSDeformAttn", classic.attributes | attributes, draw)
+
+
+def with_options(case, **options):
+    """A convolution's case with its fused options."""
+
+    def draw():
+        tensors = case.draw()
+        if options.get("packed_mask"):
+            tensors[1] = torch.cat([tensors[1], 12 * tensors.pop() - 6], 1)
+        if options.get("weight_channels_last"):
+            tensors[2] = tensors[2].permute(0, 2, 3, 1)
+        return tensors
+
+    return Case(case.id, case.op_type, case.attributes | options, draw)
 
 
 def draw_filters(out_channels, group_channels, kernel, large):
@@ -311,6 +340,12 @@ CASES = [
     *attention("wild_locations", 2, 19, 8, 32, PYRAMID, 4, wild=True),
     *attention("wild_locations_general", 2, 19, 2, 3, PYRAMID[:2], 3, wild=True),
     *attention("large_values", 1, 9, 2, 32, PYRAMID[:2], 4, large=True),
+    *attention("many_queries", 2, 850, 8, 32, PYRAMID[:2], 4),
+    referenced_attention("reference_points", PYRAMID, 4, (4, 2), softmax=1),
+    referenced_attention("reference_boxes", PYRAMID[:3], 8, (1, 4), 64, softmax=1),
+    referenced_attention("reference_boxes_per_level", PYRAMID[:3], (3, 6, 3), (3, 4), 16, box_scale=0.75),
+    referenced_attention("reference_wide", [(3, 2048), (2, 5)], 3, (1, 2), 3),
+    referenced_attention("reference_wild", PYRAMID, 4, (4, 2), wild=True, softmax=1),
     *attention("empty", 0, 5, 2, 8, PYRAMID, 4),
     *attention("empty_points", 2, 5, 2, 8, PYRAMID, 0),
     *attention("empty_queries", 2, 0, 2, 8, PYRAMID, 4),
@@ -341,6 +376,9 @@ CASES = [
     deform_conv("wild_offsets", (2, 64, 9, 11), 64, offsets="wild"),
     deform_conv("wild_offsets_general", (2, 3, 9, 11), 5, offsets="wild", inputs=3),
     deform_conv("large_values", (1, 64, 7, 8), 16, 1, padding=0, inputs=3, offsets="whole", large=True),
+    with_options(deform_conv("fused", (2, 128, 9, 11), 72), packed_mask=1, relu=1, weight_channels_last=1),
+    with_options(deform_conv("packed_groups", (2, 24, 7, 9), 10, (3, 2), groups=2, offset_groups=3), packed_mask=1),
+    with_options(deform_conv("weight_last", (1, 6, 7, 9), 10, (2, 4), groups=2, inputs=3), weight_channels_last=1),
     deform_conv("empty", (0, 8, 5, 6), 4),
     deform_conv("empty_channels", (2, 0, 5, 6), 4),
     masked_conv("basic", (2, 64, 9, 11), 80),
@@ -359,6 +397,7 @@ CASES = [
     masked_conv("none_selected", (2, 64, 9, 11), 16, density=0.0, mask_dtype=torch.float32),
     masked_conv("all_selected", (3, 64, 12, 13), 16, density=1.0),
     masked_conv("large_values", (1, 64, 7, 8), 16, 1, padding=0, large=True),
+    with_options(masked_conv("fused", (2, 64, 9, 11), 24, (3, 1)), relu=1, weight_channels_last=1),
     masked_conv("empty", (0, 8, 5, 6), 4),
     tin_shift("basic", (2, 8, 16, 24), 4),
     tin_shift("odd_hw", (3, 8, 20, 49), 4, torch.int64),

@@ -128,6 +128,9 @@ def ms_deform_attn(
     im2col_step: int | None = None,
     *,
     points_per_level: int | Sequence[int] | None = None,
+    reference_points: Tensor | None = None,
+    softmax: bool = False,
+    box_scale: float = 0.5,
 ) -> Tensor:
     """Multi-scale deformable attention: value [N, S, M, D] gives [N, Q, M*D].
 
@@ -135,6 +138,9 @@ def ms_deform_attn(
     sampling_locations [N, Q, M, L, P, 2] holds (x, y), from 0 to 1 across the level, and attention_weights
     [N, Q, M, L, P] is used as given. With `points_per_level`, whose counts add up to T, they are [N, Q, M, T, 2] and
     [N, Q, M, T].
+
+    With `softmax` the weights are logits. With reference_points [N, Q, 1 or L, 2 or 4], sampling_locations holds
+    offsets: in pixels from a point (x, y), or in units of (w, h) * box_scale / P from a box (x, y, w, h).
     """
     if points_per_level is None:
         if sampling_locations.dim() != 6 or attention_weights.dim() != 5:
@@ -152,7 +158,13 @@ def ms_deform_attn(
         sampling_locations, attention_weights = sampling_locations.flatten(3, 4), attention_weights.flatten(3, 4)
     counts = tuple(points_per_level) if isinstance(points_per_level, (tuple, list)) else (points_per_level,)
     tables = as_tensor(spatial_shapes), as_tensor(level_start_index)
-    return call("MSDeformAttn", [value, *tables, sampling_locations, attention_weights], points_per_level=counts)
+    return call(
+        "MSDeformAttn",
+        [value, *tables, sampling_locations, attention_weights, reference_points],
+        points_per_level=counts,
+        softmax=int(softmax),
+        box_scale=float(box_scale),
+    )
 
 
 def deform_conv2d(
@@ -165,11 +177,18 @@ def deform_conv2d(
     dilation: Pair = 1,
     mask: Tensor | None = None,
     im2col_step: int | None = None,
+    *,
+    packed_mask: bool = False,
+    relu: bool = False,
+    weight_channels_last: bool = False,
 ) -> Tensor:
     """Deformable convolution, v1 or (with a mask) v2: x [N, C, H, W] gives [N, Co, Ho, Wo], channels last if x is.
 
     weight is [Co, C/Gw, kh, kw] and bias [Co]. offset [N, Go*kh*kw*2, Ho, Wo] holds (dy, dx) for each point, row by
     row, and mask [N, Go*kh*kw, Ho, Wo] is used as given. The group counts Gw and Go follow from these shapes.
+
+    With `packed_mask`, offset has Go*kh*kw more channels, whose sigmoid is the mask. `relu` applies ReLU to the result.
+    With `weight_channels_last`, weight is [Co, kh, kw, C/Gw].
     """
     if bias is None and mask is not None and (torch.compiler.is_exporting() or torch.jit.is_tracing()):
         # An ONNX node of ours leaves out trailing inputs only.
@@ -180,6 +199,9 @@ def deform_conv2d(
         stride=as_pair(stride),
         padding=as_pair(padding),
         dilation=as_pair(dilation),
+        relu=int(relu),
+        weight_channels_last=int(weight_channels_last),
+        packed_mask=int(packed_mask),
     )
 
 
@@ -191,11 +213,14 @@ def masked_conv2d(
     stride: Pair = 1,
     padding: Pair = 0,
     dilation: Pair = 1,
+    *,
+    relu: bool = False,
+    weight_channels_last: bool = False,
 ) -> Tensor:
     """A convolution at selected pixels only: x [N, C, H, W] gives [N, Co, Ho, Wo], channels last if x is.
 
     mask [N or 1, Ho, Wo] selects the output pixels where it is above zero. The others are zero, without the bias.
-    weight is [Co, C/groups, kh, kw] and bias [Co].
+    weight is [Co, C/groups, kh, kw] and bias [Co]. `relu` and `weight_channels_last` are as in `deform_conv2d`.
     """
     if (torch.compiler.is_exporting() or torch.jit.is_tracing()) and mask.dtype == torch.uint8:
         mask = mask.float()  # TensorRT gives no plugin a uint8 tensor, and casts one to floats only.
@@ -205,6 +230,8 @@ def masked_conv2d(
         stride=as_pair(stride),
         padding=as_pair(padding),
         dilation=as_pair(dilation),
+        relu=int(relu),
+        weight_channels_last=int(weight_channels_last),
     )
 
 

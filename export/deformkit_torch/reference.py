@@ -57,6 +57,9 @@ class _TorchBackend:
     def reshape(self, array: Tensor, *extents: int) -> Tensor:
         return array.reshape(extents)
 
+    def sigmoid(self, array: Tensor) -> Tensor:
+        return array.sigmoid()
+
     def softmax(self, array: Tensor, axis: int) -> Tensor:
         return array.softmax(axis)
 
@@ -64,7 +67,7 @@ class _TorchBackend:
         return array.sum(axis)
 
     def take(self, array: Tensor, indices: Tensor | int, axis: int) -> Tensor:
-        if isinstance(indices, int):
+        if not isinstance(indices, Tensor):
             return array.select(axis, indices)
         picked = array.index_select(axis, indices.flatten())
         return picked.reshape(*array.shape[:axis], *indices.shape, *array.shape[axis + 1 :])
@@ -73,7 +76,7 @@ class _TorchBackend:
         return array.permute(axes)
 
     def where(self, condition: Tensor | bool, chosen: Any, otherwise: Any) -> Tensor:
-        if isinstance(condition, bool):
+        if not isinstance(condition, Tensor):
             return chosen if condition else otherwise
         if isinstance(chosen, float):
             chosen = torch.full((), chosen, dtype=self.dtype, device=self.device)

@@ -39,9 +39,8 @@ struct Window {
 };
 
 inline std::vector<dk_attribute> window_attributes(int default_padding, std::vector<dk_attribute> others = {}) {
-  others.push_back(int_attribute("stride", 2, 1, 1));
-  others.push_back(int_attribute("padding", 2, default_padding, 0));
-  others.push_back(int_attribute("dilation", 2, 1, 1));
+  others.insert(others.begin(), {int_attribute("stride", 2, 1, 1), int_attribute("padding", 2, default_padding, 0),
+                                 int_attribute("dilation", 2, 1, 1)});
   return others;
 }
 

@@ -12,10 +12,12 @@ using FloatBuffer = std::unique_ptr<float[]>;
 
 inline FloatBuffer float_buffer(int64_t size) { return std::make_unique_for_overwrite<float[]>(size); }
 
+// The tensor as dense channels-last floats: itself, or else a copy in `packed`.
 template <class T>
-FloatBuffer to_channels_last(const Tensor& tensor, const dk_thread_pool& pool) {
-  FloatBuffer packed = float_buffer(tensor.size());
+const float* channels_last(const Tensor& tensor, FloatBuffer& packed, const dk_thread_pool& pool) {
   const int64_t channels = tensor.shape[1], height = tensor.shape[2], width = tensor.shape[3];
+  if (tensor.dtype == DK_FLOAT32 && tensor.is_channels_last(channels)) return tensor.as<float>();
+  packed = float_buffer(tensor.size());
   parallel_for(pool, tensor.shape[0] * height, grain_for(channels * width), [&](int64_t begin, int64_t end) {
     constexpr int64_t kBlock = 16;  // channels that fill a cache line
     for (int64_t row = begin; row < end; ++row)
@@ -26,7 +28,7 @@ FloatBuffer to_channels_last(const Tensor& tensor, const dk_thread_pool& pool) {
             packed[(row * width + x) * channels + c] = float(from[c * tensor.strides[1]]);
         }
   });
-  return packed;
+  return packed.get();
 }
 
 // Writes one group's row of samples, tap by tap.
@@ -58,7 +60,9 @@ void conv_cpu(const ConvProblem& problem, const Source& source, int64_t count, P
               const dk_thread_pool& pool) {
   if (count == 0) return;
   constexpr int64_t kRows = 144;
-  const FloatBuffer x = to_channels_last<T>(problem.x, pool), weight = to_channels_last<T>(problem.weight, pool);
+  FloatBuffer x_copy, weight_copy;
+  const float *x = channels_last<T>(problem.x, x_copy, pool),
+              *weight = channels_last<T>(problem.weight, weight_copy, pool);
   const int64_t depth = int64_t{problem.window.taps()} * problem.group_inputs(), columns = problem.group_outputs();
   parallel_for(pool, count, kRows, [&](int64_t begin, int64_t end) {
     const int64_t rows = end - begin;
@@ -68,14 +72,15 @@ void conv_cpu(const ConvProblem& problem, const Source& source, int64_t count, P
       for (int64_t row = 0; row < rows; ++row) {
         const OutputPixel pixel = problem.output_pixel(pixel_index(begin + row));
         offsets[row] = problem.output_offset(pixel);
-        gather_row<T>(problem, source, x.get(), pixel, group, samples.get() + row * depth);
+        gather_row<T>(problem, source, x, pixel, group, samples.get() + row * depth);
       }
-      fastest_matmul()(weight.get() + group * columns * depth, samples.get(), product.get(), columns, rows, depth);
+      fastest_matmul()(weight + group * columns * depth, samples.get(), product.get(), columns, rows, depth);
       for (int64_t column = 0; column < columns; ++column) {
         const int64_t channel = group * columns + column;
         const float bias = problem.bias.present() ? float(problem.bias.as<T>()[channel]) : 0;
         T* output = problem.output.as<T>() + channel * problem.output.strides[1];
-        for (int64_t row = 0; row < rows; ++row) output[offsets[row]] = T(product[column * rows + row] + bias);
+        for (int64_t row = 0; row < rows; ++row)
+          output[offsets[row]] = T(problem.activate(product[column * rows + row] + bias));
       }
     }
   });

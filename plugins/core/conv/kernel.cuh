@@ -73,7 +73,7 @@ class ConvBlock {
     copy_weights(first, column);
     if (first + 1 < end) copy_weights(first + 1, next);
     __syncthreads();
-    samples.place(source, first_unit, is_first);
+    samples.place(source, first_unit, slot_is_tap ? 1 << plan.reduction.abreast_log2 : 1, is_first);
     __syncthreads();
     copy_samples(first, column);
     copy_samples(first + 1, next);

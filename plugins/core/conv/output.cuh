@@ -20,10 +20,12 @@ __device__ __forceinline__ RowOctet row_octet(const ConvProblem& problem, unsign
 // Writes the first `count` of eight channels.
 template <class T>
 __device__ __forceinline__ void store_octet(const ConvProblem& problem, const ConvPlan& plan, int64_t row_offset,
-                                            int channel, int count, const Pack<float, kOctet>& sums) {
+                                            int channel, int count, Pack<float, kOctet> sums) {
   if (row_offset < 0 || count <= 0) return;
   const int64_t stride = problem.output.strides[1];
   T* first = problem.output.as<T>() + row_offset + channel * stride;
+#pragma unroll
+  for (float& sum : sums.values) sum = problem.activate(sum);
   const auto values = narrow<T, kOctet>(sums.values);
   if (plan.vector_output) {
     *reinterpret_cast<Pack<T, kOctet>*>(first) = values;

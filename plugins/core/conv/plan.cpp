@@ -11,9 +11,7 @@ int64_t pixel_pitch(const Tensor& tensor) {
                         : images > 1 ? tensor.strides[0]
                                      : channels;
   const int64_t bytes = pitch * element_size(tensor.dtype);
-  const bool even =
-      tensor.has_stride(1, 1) && tensor.has_stride(2, width * pitch) && tensor.has_stride(0, height * width * pitch);
-  return even && bytes % kVectorBytes == 0 && bytes <= INT32_MAX ? bytes : 0;
+  return tensor.is_channels_last(pitch) && bytes % kVectorBytes == 0 && bytes <= INT32_MAX ? bytes : 0;
 }
 
 }  // namespace

@@ -17,6 +17,7 @@ constexpr int kOctet = 8;  // channels
 struct Reduction {
   int segment_channels, segment_vectors, segments;  // the last within a weight group
   int unit_vectors_log2, units, steps;
+  int abreast_log2;  // chunks that go through the taps side by side, so that a step reads different banks
   Divisor taps, chunks, segments_per_offset_group;
 
   explicit Reduction(const ConvProblem& problem) {
@@ -28,6 +29,7 @@ struct Reduction {
     unit_vectors_log2 = 3;
     while (3 * round_up(segment_vectors, 1 << unit_vectors_log2) > 4 * segment_vectors) --unit_vectors_log2;
     const int chunk_count = ceil_div(segment_vectors, 1 << unit_vectors_log2);
+    abreast_log2 = std::countr_zero(unsigned(segments * chunk_count | step_units()));
     units = segments * chunk_count * problem.window.taps();
     steps = ceil_div(units, step_units());
     taps = Divisor(problem.window.taps());
@@ -45,8 +47,8 @@ struct Reduction {
   DK_INLINE Unit unit(int index) const {
     Unit found;
     int piece;
-    taps(piece, found.tap, index);
-    chunks(found.segment, found.chunk, piece);
+    taps(piece, found.tap, index >> abreast_log2);
+    chunks(found.segment, found.chunk, (piece << abreast_log2) + (index & ((1 << abreast_log2) - 1)));
     return found;
   }
 };

@@ -23,22 +23,31 @@ struct Displacement {
   float dy, dx, modulation;
 };
 
+// The weight as [Co, Cg, kh, kw], also when the node holds it as [Co, kh, kw, Cg].
+inline Tensor conv_weight(const Call& call) {
+  Tensor weight = call.inputs[2];
+  if (call.integer("weight_channels_last"))
+    for (int64_t* axes : {weight.shape, weight.strides}) std::rotate(axes + 1, axes + 3, axes + 4);
+  return weight;
+}
+
 struct ConvProblem {
   Tensor x, weight, bias, output;
   Window window;
   int groups, offset_groups = 1;
-  bool aligned;
+  bool aligned, relu;
   Divisor kernel_width;
 
   // Both operators have x, a map of the output's size, the weight and the bias as their first inputs.
   explicit ConvProblem(const Call& call)
       : x(call.inputs[0]),
-        weight(call.inputs[2]),
+        weight(conv_weight(call)),
         bias(call.inputs[3]),
         output(call.output),
         window(call, {int(weight.shape[2]), int(weight.shape[3])}),
         groups(weight.shape[1] ? int(x.shape[1] / weight.shape[1]) : 1),
         aligned(call.aligned),
+        relu(call.integer("relu")),
         kernel_width(Divisor(window.kernel.w)) {}
 
   DK_INLINE Pair input_plane() const { return {int(x.shape[2]), int(x.shape[3])}; }
@@ -46,6 +55,8 @@ struct ConvProblem {
   DK_INLINE int64_t output_pixels() const { return output.shape[0] * output.shape[2] * output.shape[3]; }
   DK_INLINE int group_inputs() const { return int(weight.shape[1]); }
   DK_INLINE int group_outputs() const { return int(weight.shape[0]) / groups; }
+
+  DK_INLINE float activate(float sum) const { return relu && sum < 0 ? 0 : sum; }  // and NaN stays NaN
 
   // Pixels are numbered image by image, and row by row.
   DK_INLINE OutputPixel output_pixel(int index) const {
@@ -101,8 +112,13 @@ inline std::vector<dk_input> conv_inputs(dk_input map, std::vector<dk_input> oth
   return others;
 }
 
+inline std::vector<dk_attribute> conv_attributes(std::vector<dk_attribute> others = {}) {
+  others.insert(others.begin(), {flag_attribute("relu"), flag_attribute("weight_channels_last")});
+  return window_attributes(0, others);
+}
+
 inline void check_conv(const Call& call) {
-  const Tensor &x = call.inputs[0], &map = call.inputs[1], &weight = call.inputs[2];
+  const Tensor &x = call.inputs[0], &map = call.inputs[1], weight = conv_weight(call);
   const int64_t channels = x.shape[1], group_inputs = weight.shape[1], kh = weight.shape[2], kw = weight.shape[3];
   require(std::min(kh, kw) >= 1 && std::max(kh, kw) <= kMaxAttribute, "weight's kernel must have sides from 1 to ",
           kMaxAttribute, ", but is ", kh, " x ", kw);

@@ -22,7 +22,8 @@ class SampleGatherer {
   const int group;
 
   // Places the samples of kSlots units. The whole block calls it.
-  __device__ __forceinline__ void place(const typename Tile::Source& source, int first_unit, bool is_first) const {
+  __device__ __forceinline__ void place(const typename Tile::Source& source, int first_unit, int unit_step,
+                                        bool is_first) const {
     const int row = threadIdx.x % kRows;
     const OutputPixel pixel = shared.pixels[row];
     const auto reader = source.template reader<T>(pixel);
@@ -31,7 +32,7 @@ class SampleGatherer {
 #pragma unroll
     for (int i = 0; i < kThreadSlots; ++i) {
       const int slot = min(i * kRowThreads + int(threadIdx.x / kRows), kSlots - 1);
-      const auto unit = plan.reduction.unit(min(first_unit + slot, plan.reduction.units - 1));
+      const auto unit = plan.reduction.unit(min(first_unit + slot * unit_step, plan.reduction.units - 1));
       taps[i] = unit.tap;
       bits[i] = reader.read(first_point(unit.segment) + unit.tap);
     }
@@ -135,7 +136,7 @@ class SampleGatherer {
 #pragma unroll
       for (int i = 0; i < kThreadSlots; ++i) bits[i] = reader.modulation_bits(min(first + i * kRowThreads, last));
 #pragma unroll
-      for (unsigned one : bits) largest = fmaxf(largest, fabsf(reader.mask.decode(one)));
+      for (unsigned one : bits) largest = fmaxf(largest, fabsf(reader.modulation(one)));
     }
     shared.largest_modulations[threadIdx.x] = largest;
     __syncthreads();

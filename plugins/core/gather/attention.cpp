@@ -6,11 +6,15 @@ namespace dk {
 namespace {
 
 struct HostGeometry {
-  LevelTable levels;
-  std::vector<int> level_of_point;
+  LevelFrames frames;
+  std::vector<int> level_of_point, level_points;
 
   DK_INLINE Pair origin(int) const { return {}; }
-  DK_INLINE LevelTable::Frame frame(int point) const { return levels.frame(level_of_point[point]); }
+
+  template <class T>
+  DK_INLINE LevelFrame frame(const GatherProblem& problem, int64_t query, int point) const {
+    return frames.of<T>(problem, query, level_of_point[point], level_points[level_of_point[point]]);
+  }
 };
 
 void check_levels(const LevelTable& levels, int pixels) {
@@ -38,16 +42,18 @@ void check_attention(const Call& call, int64_t points) {
   require(call.inputs[0].shape[1] < kMaxPlane && call.output.shape[1] < kMaxPlane, "S and Q must be below ", kMaxPlane,
           ", but are ", call.inputs[0].shape[1], " and ", call.output.shape[1]);
   check_gather_extent("channels", call.output.shape[2]);
-  check_gather_extent("levels", call.inputs[1].shape[0]);
+  check_gather_extent("numbers in spatial_shapes", call.inputs[1].size());
   check_gather_extent("points for one query", points * std::max<int64_t>(call.inputs[0].shape[2], 1));
 }
 
 void attention_cpu(const Attention& attention, const dk_thread_pool& pool) {
-  const auto& [problem, levels, point_ends] = attention;
+  const auto& [problem, frames, point_ends] = attention;
+  const LevelTable& levels = frames.levels;
   check_levels(levels, problem.pixels);
-  HostGeometry geometry{levels, {}};
+  HostGeometry geometry{frames, {}, {}};
   for (int level = 0; level < levels.count; ++level) {
     const int end = point_ends.empty() ? problem.points / levels.count * (level + 1) : point_ends[level];
+    geometry.level_points.push_back(end - int(geometry.level_of_point.size()));
     geometry.level_of_point.resize(end, level);
   }
   gather_cpu(problem, geometry, pool);

@@ -22,7 +22,7 @@ __global__ void store_point_ends(const __grid_constant__ PointEnds ends, int* de
 
 struct DeviceGeometry {
   static constexpr bool kOnePlane = false;
-  LevelTable levels;
+  LevelFrames frames;
   int pixels;
   bool queries_are_pixels, equal_counts;
   Divisor level_points;
@@ -31,6 +31,7 @@ struct DeviceGeometry {
 
   // In an encoder, query i is pixel i and samples its own surroundings. Elsewhere the new order does no harm.
   __device__ __forceinline__ bool arrange(int rank, Query& query) const {
+    const LevelTable& levels = frames.levels;
     int64_t total = 0;
     bool valid = true;
     Pair plane{};
@@ -50,13 +51,15 @@ struct DeviceGeometry {
     return valid;
   }
 
-  __device__ __forceinline__ LevelTable::Frame frame(int point) const {
-    int level = 0;
-    if (equal_counts)
-      level = level_points.quotient(point);
-    else
-      while (point >= (many_ends ? many_ends[level] : few_ends.values[level])) ++level;
-    return levels.frame(level);
+  template <class T>
+  __device__ __forceinline__ LevelFrame frame(const GatherProblem& problem, unsigned query, int point) const {
+    int level = level_points.quotient(point), count = level_points.value;
+    if (!equal_counts) {
+      int first = 0, end;
+      for (level = 0; point >= (end = many_ends ? many_ends[level] : few_ends.values[level]); ++level) first = end;
+      count = end - first;
+    }
+    return frames.of<T>(problem, query, level, count);
   }
 };
 
@@ -68,14 +71,14 @@ size_t attention_workspace_size(const Attention& attention) {
 }
 
 void attention_cuda(const Attention& attention, const Launch& launch) {
-  const auto& [problem, levels, ends] = attention;
+  const auto& [problem, frames, ends] = attention;
   int* many_ends = attention_workspace_size(attention) ? reinterpret_cast<int*>(launch.workspace) : nullptr;
   for (size_t first = 0; many_ends && first < ends.size(); first += PointEnds::kCapacity)
     launch_kernel(store_point_ends, {1, PointEnds::kCapacity}, launch.stream, PointEnds(ends, first),
                   many_ends + first);
   const bool encoder = problem.queries == problem.pixels;
   const DeviceGeometry geometry{
-      levels,    problem.pixels, encoder, ends.empty(), Divisor(problem.points / std::max(levels.count, 1)),
+      frames,    problem.pixels, encoder, ends.empty(), Divisor(problem.points / std::max(frames.levels.count, 1)),
       {ends, 0}, many_ends};
   constexpr int kRun = 4;
   const auto is_aligned = [](const PointArray& array) {

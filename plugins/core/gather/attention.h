@@ -21,33 +21,67 @@ struct LevelTable {
     const bool small = (height | width | start) < uint64_t{kMaxPlane};
     return small && start + height * width <= uint64_t(pixels) ? int64_t(height * width) : -1;
   }
+};
 
-  struct Frame {
-    Pair size;
-    int start;
+// Turns a point's number along one axis into a position.
+struct AxisFrame {
+  float scale, shift;
+  int origin;
 
-    DK_INLINE int width() const { return size.w; }
-    DK_INLINE Sample place(Pair, float x, float y) const {
-      return bilinear(split_position(y, float(size.h), -0.5f, 0), split_position(x, float(size.w), -0.5f, 0), size,
-                      start);
+  // The number is a location, from 0 to 1 across the level.
+  DK_INLINE explicit AxisFrame(int extent) : scale(float(extent)), shift(-0.5f), origin(0) {}
+
+  DK_INLINE AxisPosition operator()(float number) const { return split_position(number, scale, shift, origin); }
+
+  // From now on it is an offset from `reference`, in units of this many pixels.
+  DK_INLINE void move_to(float reference, float pixels) {
+    const AxisPosition centre = (*this)(reference);
+    scale = pixels, shift = centre.fraction, origin = centre.whole;
+  }
+};
+
+struct LevelFrame {
+  Pair size;
+  int start;
+  AxisFrame rows, columns;
+
+  DK_INLINE int width() const { return size.w; }
+  DK_INLINE Sample place(Pair, float x, float y) const { return bilinear(rows(y), columns(x), size, start); }
+};
+
+struct LevelFrames {
+  LevelTable levels;
+  int reference_width = 0;  // 2 for points, 4 for boxes, and 0 when the positions are locations
+  float box_scale = 0;
+
+  template <class T>
+  DK_INLINE LevelFrame of(const GatherProblem& problem, int64_t query, int level, int level_points) const {
+    const Pair size = levels.plane(level);
+    const int start = levels.starts.low_word(level);
+    // An empty level may start past the last pixel, and its samples must still point at one.
+    LevelFrame frame{size, size.h && size.w ? start : 0, AxisFrame(size.h), AxisFrame(size.w)};
+    if (reference_width == 0) return frame;
+    const auto reference = problem.references.at<T>(problem.references.address(query, level));
+    const unsigned x = reference.bits(0), y = reference.bits(1);
+    float2 pixels{1, 1};
+    if (reference_width == 4) {
+      const float share = box_scale / float(level_points);
+      pixels = {reference[2] * share * float(size.w), reference[3] * share * float(size.h)};
     }
-  };
-
-  // An empty level may start past the last pixel, and its samples must still point at one.
-  DK_INLINE Frame frame(int level) const {
-    const Pair size = plane(level);
-    const int start = starts.low_word(level);
-    return {size, size.h && size.w ? start : 0};
+    frame.columns.move_to(reference.decode(x), pixels.x);
+    frame.rows.move_to(reference.decode(y), pixels.y);
+    return frame;
   }
 };
 
 struct Attention {
   GatherProblem problem;
-  LevelTable levels;
+  LevelFrames frames;
   std::vector<int> point_ends;  // running totals of the levels' point counts; empty when the counts are equal
 
   Attention(const Call& call, int64_t points)
-      : problem(call, call.inputs[0].shape[1], call.output.shape[1], call.inputs[0].shape[2], points), levels(call) {}
+      : problem(call, call.inputs[0].shape[1], call.output.shape[1], call.inputs[0].shape[2], points),
+        frames{LevelTable(call)} {}
 };
 
 std::vector<dk_input> attention_inputs(std::vector<dk_input> point_inputs);

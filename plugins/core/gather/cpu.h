@@ -75,7 +75,7 @@ DK_VECTORIZED void gather_queries(const GatherProblem& problem, const Geometry& 
       if (problem.softmax) softmax_in_place(weights);
       int count = 0;
       for (int point = 0; point < problem.points; ++point) {
-        const auto frame = geometry.frame(point);
+        const auto frame = geometry.template frame<T>(problem, query, point);
         const Sample sample = frame.place(origin, xy[2 * point], xy[2 * point + 1]);
         windows[count] =
             weighted_window(sample, weights[point], image + group * problem.channels, pitch, frame.width());

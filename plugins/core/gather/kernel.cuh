@@ -2,11 +2,12 @@
 // samples in L1. A team of lanes holds one group's channels. Each lane places a run of points, and the team then reads
 // them in turn.
 //
-// On the device, a Geometry has:
-//   Frame frame(int point) const;                // what a run of points shares, with place(origin, x, y)
+// On the device, a Geometry has frame() and also:
 //   bool arrange(int rank, Query& query) const;  // the query to work on at this rank; false if the tables are wrong
 //   static constexpr bool kOnePlane;             // all points sample planes of one width
 #pragma once
+
+#include <algorithm>
 
 #include "core/divisor.h"
 #include "core/gather/tap.cuh"
@@ -96,7 +97,7 @@ __global__ void __launch_bounds__(kGatherThreads, kGatherBlocks)
     for (int done = 0; done < runs; done += kLanes) {
       const int run = min(done + lane, runs - 1);
       float xy[2 * kRun], given[kRun];
-      const auto frame = geometry.frame(run * kRun);
+      const auto frame = geometry.template frame<T>(problem, query.index, run * kRun);
       load_numbers<T, 2 * kRun, (kRun > 1)>(
           positions.address(query.index, group) + run * 2 * kRun * positions.number_bytes, positions.is_float32, xy);
       load_weights(run, given);
@@ -148,12 +149,14 @@ void launch_gather(const GatherProblem& problem, const Geometry& geometry, bool 
 
   // Large tiles share more samples. They are sized so that their last wave fills the GPU too.
   constexpr int kMostPasses[kGatherTactics] = {1, 3, 8};
-  const int64_t wave = int64_t{current_device().processors} * kGatherBlocks * kGatherThreads;
-  const int64_t all_passes = ceil_div(problem.images * problem.queries * slabs * query_lanes, wave);
-  const int by_rule = queries_are_pixels && all_passes > 1 ? kGatherTactics : 1;
+  const int64_t rows = problem.images * problem.queries, wave_blocks = current_device().processors * kGatherBlocks;
+  const int64_t all_passes = ceil_div(rows * slabs * query_lanes, wave_blocks * kGatherThreads);
+  const int by_rule = queries_are_pixels && all_passes > 1 ? 2 : 1;
   const int most_passes = kMostPasses[(launch.tactic ? launch.tactic : by_rule) - 1];
   const int threads = most_passes == 1 ? 128 : kGatherThreads;
-  const int tile = threads / query_lanes * int(ceil_div(all_passes, ceil_div(all_passes, most_passes)));
+  const int64_t tiles = std::max<int64_t>(ceil_div(all_passes, most_passes) * wave_blocks / slabs, 1);
+  const int pass = threads / query_lanes,
+            tile = int(std::clamp<int64_t>(ceil_div(rows, tiles), pass, pass * most_passes));
   const GatherPlan plan{tile, slab_teams_log2, Divisor(slabs), Divisor(group_teams), Divisor(problem.queries)};
 
   // The kernel numbers queries in 32 bits, so a larger batch goes in parts.
@@ -178,13 +181,17 @@ void gather_cuda(const GatherProblem& problem, const Geometry& geometry, bool qu
     using T = typename decltype(type)::type;
     constexpr int kWide = 16 / sizeof(T), kHalf = kWide / 2;
     auto run = launch_gather<T, 1, 8, 1, Geometry>;
-    if (problem.aligned && problem.channels % kWide == 0) {
+    // With too few queries to fill the GPU, latency is all that counts, and narrow lanes have more reads under way.
+    const int64_t teams = problem.images * problem.queries * problem.groups;
+    const bool is_small = problem.channels <= 8 * kHalf && problem.channels > 4 * kHalf &&
+                          teams * 8 <= current_device().processors * kGatherBlocks * kGatherThreads;
+    if (problem.aligned && problem.channels % kWide == 0 && !is_small) {
       const int vectors = problem.channels / kWide;
       run = vectors <= 2   ? launch_gather<T, kWide, 2, kRun, Geometry>
             : vectors <= 4 ? launch_gather<T, kWide, 4, kRun, Geometry>
                            : launch_gather<T, kWide, 8, kRun, Geometry>;
     } else if (problem.aligned && problem.channels % kHalf == 0) {
-      run = launch_gather<T, kHalf, 8, 1, Geometry>;
+      run = launch_gather<T, kHalf, 8, kRun, Geometry>;
     }
     run(problem, geometry, queries_are_pixels, launch);
   });

@@ -2,7 +2,9 @@
 // bilinear samples. They differ in a Geometry, which turns a point's two numbers into a position:
 //
 //   Pair origin(int query) const;
-//   Frame frame(int point) const;  // with width() of its plane, and place(origin, x, y), which gives a Sample
+//   Frame frame<T>(const GatherProblem&, int64_t query, int point) const;
+//
+// A Frame has the width() of its plane, and place(origin, x, y), which gives a Sample.
 #pragma once
 
 #include "core/floats.h"
@@ -45,6 +47,7 @@ struct GatherProblem {
   int pixels, queries, groups, channels, points;
   int64_t image_bytes;            // of the values
   PointArray positions, weights;  // (x, y) pairs, and one weight or logit for each point
+  PointArray references{};  // what the positions are relative to, if anything, with a level in the place of a group
 
   GatherProblem(const Call& call, int64_t pixel_count, int64_t query_count, int64_t group_count, int64_t point_count)
       : values(call.inputs[0].data),
@@ -68,6 +71,7 @@ struct GatherProblem {
     part.output = static_cast<char*>(output) + first_query * groups * channels * element_size(dtype);
     part.positions.data = positions.address(first_query, 0);
     part.weights.data = weights.address(first_query, 0);
+    part.references.data = references.address(first_query, 0);
     return part;
   }
 

@@ -52,7 +52,10 @@ struct DCNv4Geometry {
     }
   };
 
-  DK_INLINE Frame frame(int point) const { return {input, scale, grid_step(point)}; }
+  template <class T>
+  DK_INLINE Frame frame(const GatherProblem&, int64_t, int point) const {
+    return {input, scale, grid_step(point)};
+  }
 };
 
 inline GatherProblem dcnv4_problem(const Call& call, const DCNv4Geometry& geometry) {

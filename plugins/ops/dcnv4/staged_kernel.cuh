@@ -127,8 +127,9 @@ __global__ void __launch_bounds__(kMaxThreads, 3)
 #pragma unroll 1
       for (; far_points; far_points &= far_points - 1) {
         const int point = __ffs(far_points) - 1;
-        const auto tap = SliceTap::of(geometry.frame(point).place(centre, numbers[2 * point], numbers[2 * point + 1]),
-                                      weight_of(point));
+        const auto tap =
+            SliceTap::of(geometry.frame<T>(problem, 0, point).place(centre, numbers[2 * point], numbers[2 * point + 1]),
+                         weight_of(point));
 #pragma unroll
         for (int v = 0; v < kVectors; ++v) tap.add_to(sums[v], plane + (part ^ turn ^ v) * 16, pitch, geometry.input.w);
       }

@@ -4,11 +4,28 @@
 
 namespace dk {
 
+DK_INLINE float sigmoid(float logit) {
+#ifdef __CUDA_ARCH__
+  return __fdividef(1, 1 + __expf(-logit));
+#else
+  return 1 / (1 + std::exp(-logit));
+#endif
+}
+
 struct DeformSource {
   static constexpr int kCorners = 4;
   Tensor offset, mask;
+  bool mask_is_logits;
 
-  explicit DeformSource(const Call& call) : offset(call.inputs[1]), mask(call.inputs[4]) {}
+  // With packed_mask, the last third of offset's channels is the mask, before its sigmoid.
+  explicit DeformSource(const Call& call)
+      : offset(call.inputs[1]), mask(call.inputs[4]), mask_is_logits(call.integer("packed_mask")) {
+    if (!mask_is_logits) return;
+    mask = offset;
+    mask.shape[1] /= 3;
+    offset.shape[1] = 2 * mask.shape[1];
+    mask.data = offset.as<char>() + offset.shape[1] * offset.strides[1] * element_size(offset.dtype);
+  }
 
   DeformSource images(int64_t first, int64_t count) const {
     DeformSource part = *this;
@@ -40,6 +57,7 @@ struct DeformSource {
   template <class T>
   struct Reader {
     Channels<T> offset, mask;
+    bool mask_is_logits;
 
     struct Bits {
       unsigned dy, dx, modulation;
@@ -51,20 +69,23 @@ struct DeformSource {
     DK_INLINE Bits read(int point) const {
       return {offset.bits(2 * point), offset.bits(2 * point + 1), modulation_bits(point)};
     }
+    DK_INLINE float modulation(unsigned bits) const {
+      return mask_is_logits ? sigmoid(mask.decode(bits)) : mask.decode(bits);
+    }
     DK_INLINE Displacement decode(Bits bits) const {
-      return {offset.decode(bits.dy), offset.decode(bits.dx), mask.decode(bits.modulation)};
+      return {offset.decode(bits.dy), offset.decode(bits.dx), modulation(bits.modulation)};
     }
   };
 
   template <class T>
   DK_INLINE Reader<T> reader(OutputPixel pixel) const {
-    return {{offset, pixel}, {mask, pixel}};
+    return {{offset, pixel}, {mask, pixel}, mask_is_logits};
   }
 };
 
 inline ConvProblem deform_conv_problem(const Call& call) {
   ConvProblem problem(call);
-  problem.offset_groups = int(call.inputs[1].shape[1] / (2 * problem.window.taps()));
+  problem.offset_groups = int(DeformSource(call).offset.shape[1] / (2 * problem.window.taps()));
   return problem;
 }
 

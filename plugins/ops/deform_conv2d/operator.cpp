@@ -7,9 +7,12 @@ namespace {
 void check(const Call& call) {
   check_conv(call);
   const Tensor &offset = call.inputs[1], &mask = call.inputs[4];
-  const int64_t channels = call.inputs[0].shape[1], per_group = 2 * ConvProblem(call).window.taps();
-  require(offset.shape[1] > 0 && offset.shape[1] % per_group == 0, "offset needs 2 * kh * kw = ", per_group,
-          " channels for each deformable group, but has ", offset.shape[1]);
+  const bool packed = call.integer("packed_mask");
+  const int64_t channels = call.inputs[0].shape[1], per_point = packed ? 3 : 2,
+                per_group = per_point * ConvProblem(call).window.taps();
+  require(!packed || !mask.present(), "with packed_mask, offset holds the mask, so there can be no mask input");
+  require(offset.shape[1] > 0 && offset.shape[1] % per_group == 0, "offset needs ", per_point,
+          " * kh * kw = ", per_group, " channels for each deformable group, but has ", offset.shape[1]);
   const int64_t offset_groups = offset.shape[1] / per_group;
   require(channels % offset_groups == 0, "offset's ", offset_groups,
           " deformable groups must divide x's C = ", channels);
@@ -33,7 +36,7 @@ Operator declare_deform_conv2d() {
       .name = "DeformConv2d",
       .inputs = conv_inputs({"offset", "N P2 Ho Wo", DK_COORDINATE, DK_STRIDED},
                             {{"mask", "N P Ho Wo", DK_COORDINATE, DK_STRIDED | DK_OPTIONAL}}),
-      .attributes = window_attributes(0),
+      .attributes = conv_attributes({flag_attribute("packed_mask")}),
       .output_axes = "N Co Ho Wo",
       .output_flags = kConvTensor,
       .tactic_count = kConvTactics,

@@ -42,7 +42,7 @@ Operator declare_masked_conv2d() {
   return {
       .name = "MaskedConv2d",
       .inputs = conv_inputs({"mask", "Nm Ho Wo", DK_SELECTOR, DK_STRIDED}),
-      .attributes = window_attributes(0),
+      .attributes = conv_attributes(),
       .output_axes = "N Co Ho Wo",
       .output_flags = kConvTensor,
       .tactic_count = kConvTactics,

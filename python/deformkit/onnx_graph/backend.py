@@ -31,6 +31,9 @@ class Symbol:
     def __mul__(self, other: Operand) -> Symbol:
         return self.backend.arithmetic("Mul", self, other)
 
+    def __truediv__(self, other: Operand) -> Symbol:
+        return self.backend.arithmetic("Div", self.backend.convert(self, REAL), other)
+
     def __floordiv__(self, other: Operand) -> Symbol:
         return self.backend.arithmetic("Div", self, other)
 
@@ -131,6 +134,9 @@ class OnnxBackend:
     def reshape(self, array: Symbol, *extents: Operand) -> Symbol:
         shape = self.node("Concat", INTEGER, *(self.expand_dims(self.integer(size), 0) for size in extents), axis=0)
         return self.node("Reshape", array.dtype, array, shape, allowzero=1)
+
+    def sigmoid(self, array: Symbol) -> Symbol:
+        return self.node("Sigmoid", REAL, array)
 
     def softmax(self, array: Symbol, axis: int) -> Symbol:
         return self.node("Softmax", REAL, array, axis=axis)

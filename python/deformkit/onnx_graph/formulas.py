@@ -8,7 +8,7 @@ Floating-point tensors arrive in the backend's real type, and integer ones as in
 from collections.abc import Callable
 from typing import Any, Protocol
 
-# A tensor or a scalar of the backend, with broadcasting + - * // < <= > >= &. Only non-negative numbers are divided.
+# A tensor or a scalar of the backend, with broadcasting + - * / // < <= > >= &. // takes no negative number.
 Array = Any
 
 
@@ -31,6 +31,7 @@ class Backend(Protocol):
     def floor(self, array: Array) -> Array: ...
     def matmul(self, left: Array, right: Array) -> Array: ...
     def reshape(self, array: Array, *extents: Array) -> Array: ...
+    def sigmoid(self, array: Array) -> Array: ...
     def softmax(self, array: Array, axis: int) -> Array: ...
     def sum(self, array: Array, axis: int) -> Array: ...
     def take(self, array: Array, indices: Array, axis: int) -> Array: ...
@@ -142,11 +143,14 @@ def _attend(
     spatial_shapes: Array,
     level_start_index: Array,
     level: Array,
-    location: Pair,
+    pixels: Callable[[int, Array], Array],
     weight: Array,
     queries: Array,
 ) -> Array:
-    """Sums the samples at `location` = (y, x) [N, Q, M, T], where point t lies on `level[t]`."""
+    """Sums the samples of points [N, Q, M, T], of which point t lies on `level[t]`.
+
+    `pixels(axis, extent)` is their distance from the level's edge, along x for axis 0 and along y for axis 1.
+    """
     batch, length, heads, channels = op.shape(value)
     heights, widths = op.take(spatial_shapes, 0, 1), op.take(spatial_shapes, 1, 1)
     # A level table is data, so a body can't refuse a wrong one. It reads nothing through it, and gives NaN.
@@ -160,7 +164,7 @@ def _attend(
     image_start = op.expand_dims(op.arange(batch), 1, 2, 3) * length
     first_row = (image_start + op.take(level_start_index, level, 0)) * heads + op.expand_dims(op.arange(heads), 1)
     planes = _Planes(op, op.reshape(value, rows, channels), rows, first_row, heads, (height, width))
-    samples = planes.bilinear(location[0] * height - 0.5, location[1] * width - 0.5, weight)
+    samples = planes.bilinear(pixels(1, height) - 0.5, pixels(0, width) - 0.5, weight)
     return op.where(all_fit, op.reshape(op.sum(samples, 3), batch, queries, heads * channels), float("nan"))
 
 
@@ -171,9 +175,12 @@ def flash_deform_attn(
     points = packed_width // 3
     point = op.arange(points)
     level = point * op.shape(spatial_shapes)[0] // op.at_least_one(points)
-    location = op.take(sampling_loc_attn, 2 * point + 1, 3), op.take(sampling_loc_attn, 2 * point, 3)
     weight = op.softmax(op.take(sampling_loc_attn, 2 * points + point, 3), 3)
-    return _attend(op, value, spatial_shapes, level_start_index, level, location, weight, queries)
+
+    def pixels(axis: int, extent: Array) -> Array:
+        return op.take(sampling_loc_attn, 2 * point + axis, 3) * extent
+
+    return _attend(op, value, spatial_shapes, level_start_index, level, pixels, weight, queries)
 
 
 def ms_deform_attn(
@@ -183,15 +190,34 @@ def ms_deform_attn(
     level_start_index: Array,
     sampling_locations: Array,
     attention_weights: Array,
+    reference_points: Array | None = None,
     *,
     points_per_level: Array,
+    softmax: Array,
+    box_scale: Array,
 ) -> Array:
     _, queries, _, points = op.shape(attention_weights)
     # The addition spreads a single count over all levels.
-    level_ends = op.cumsum(points_per_level + 0 * level_start_index)
-    level = op.sum(op.integer(op.expand_dims(op.arange(points), 1) >= level_ends), 1)
-    location = op.take(sampling_locations, 1, 4), op.take(sampling_locations, 0, 4)
-    return _attend(op, value, spatial_shapes, level_start_index, level, location, attention_weights, queries)
+    counts = points_per_level + 0 * level_start_index
+    level = op.sum(op.integer(op.expand_dims(op.arange(points), 1) >= op.cumsum(counts)), 1)
+    weight = op.where(softmax > 0, op.softmax(attention_weights, 3), attention_weights)
+
+    def pixels(axis: int, extent: Array) -> Array:
+        given = op.take(sampling_locations, axis, 4)
+        if reference_points is None:
+            return given * extent
+        _, _, levels, width = op.shape(reference_points)
+        reference = op.expand_dims(op.take(reference_points, level * op.where(levels > 1, 1, 0), 2), 2)
+        box_unit = op.take(reference, width - 2 + axis, 4) * extent * box_scale / op.take(counts, level, 0)
+        return op.take(reference, axis, 4) * extent + given * op.where(width > 2, box_unit, 1.0)
+
+    return _attend(op, value, spatial_shapes, level_start_index, level, pixels, weight, queries)
+
+
+def _filter_extents(op: Backend, weight: Array, channels_last: Array) -> tuple[Array, ...]:
+    """Co, Cg, kh and kw, in whichever order the weight has them."""
+    out_channels, *others = op.shape(weight)
+    return out_channels, *(op.where(channels_last > 0, others[axis - 1], others[axis]) for axis in range(3))
 
 
 def _convolve(
@@ -206,10 +232,12 @@ def _convolve(
     stride: Pair,
     padding: Pair,
     dilation: Pair,
+    relu: Array,
+    weight_channels_last: Array,
 ) -> Array:
     """A grouped convolution that gets its taps from `read(planes, y, x)`, at the regular grid's positions."""
     batch, channels, height, width = op.shape(x)
-    out_channels, group_channels, kernel_height, kernel_width = op.shape(weight)
+    out_channels, group_channels, kernel_height, kernel_width = _filter_extents(op, weight, weight_channels_last)
     groups, points = op.at_least_one(channels // op.at_least_one(group_channels)), kernel_height * kernel_width
     pixels, depth = batch * output_size[0] * output_size[1], points * group_channels
 
@@ -221,12 +249,13 @@ def _convolve(
     taps = read(planes, top + row * dilation[0], left + column * dilation[1])
 
     taps = op.transpose(op.reshape(taps, pixels, points, groups, group_channels), 2, 0, 1, 3)
-    filters = op.transpose(op.reshape(weight, groups, out_channels // groups, group_channels, points), 0, 3, 2, 1)
-    products = op.matmul(
-        op.reshape(taps, groups, pixels, depth), op.reshape(filters, groups, depth, out_channels // groups)
-    )
+    channel = op.arange(group_channels)
+    order = op.where(weight_channels_last > 0, point * group_channels + channel, point + channel * points)
+    filters = op.take(op.reshape(weight, groups, out_channels // groups, depth), op.reshape(order, depth), 2)
+    products = op.matmul(op.reshape(taps, groups, pixels, depth), op.transpose(filters, 0, 2, 1))
     output = op.reshape(op.transpose(products, 1, 0, 2), batch, *output_size, out_channels)
-    return op.transpose(output if bias is None else output + bias, 0, 3, 1, 2)
+    output = output if bias is None else output + bias
+    return op.transpose(op.where(relu > 0, op.where(output < 0, 0.0, output), output), 0, 3, 1, 2)
 
 
 def deform_conv2d(
@@ -236,12 +265,14 @@ def deform_conv2d(
     weight: Array,
     bias: Array | None = None,
     mask: Array | None = None,
-    **window: Pair,
+    *,
+    packed_mask: Array,
+    **options: Array,
 ) -> Array:
     _, offset_channels, out_height, out_width = op.shape(offset)
-    _, _, kernel_height, kernel_width = op.shape(weight)
+    _, _, kernel_height, kernel_width = _filter_extents(op, weight, options["weight_channels_last"])
     points = kernel_height * kernel_width
-    offset_groups = offset_channels // (2 * points)
+    offset_groups = offset_channels // ((2 + packed_mask) * points)
     channel = op.arange(offset_groups) * points + op.expand_dims(op.arange(points), 1)
 
     def by_point(tensor: Array, channels: Array) -> Array:
@@ -249,16 +280,19 @@ def deform_conv2d(
 
     def read(planes: _Planes, row: Array, column: Array) -> Array:
         samples = planes.bilinear(row + by_point(offset, 2 * channel), column + by_point(offset, 2 * channel + 1))
-        return samples if mask is None else samples * op.expand_dims(by_point(mask, channel), -1)
+        if mask is not None:
+            return samples * op.expand_dims(by_point(mask, channel), -1)
+        logits = by_point(offset, channel + packed_mask * 2 * offset_groups * points)
+        return samples * op.where(packed_mask > 0, op.expand_dims(op.sigmoid(logits), -1), 1.0)
 
-    return _convolve(op, x, weight, bias, (out_height, out_width), offset_groups, read, **window)
+    return _convolve(op, x, weight, bias, (out_height, out_width), offset_groups, read, **options)
 
 
 def masked_conv2d(
-    op: Backend, x: Array, mask: Array, weight: Array, bias: Array | None = None, **window: Pair
+    op: Backend, x: Array, mask: Array, weight: Array, bias: Array | None = None, **options: Array
 ) -> Array:
     _, out_height, out_width = op.shape(mask)
-    dense = _convolve(op, x, weight, bias, (out_height, out_width), 1, _Planes.pixel, **window)
+    dense = _convolve(op, x, weight, bias, (out_height, out_width), 1, _Planes.pixel, **options)
     return op.where(op.expand_dims(mask, 1) > 0, dense, 0.0)
 
 
