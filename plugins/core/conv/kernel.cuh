@@ -2,7 +2,7 @@
 // buffer. While the tensor cores work on one step, the threads read and blend the next.
 //
 // On the device, a Source also has:
-//   static constexpr bool kSkipsRows;  // then it also has clear_skipped_rows<T>(problem, plan)
+//   static constexpr bool kSkipsRows;  // then it also has clear_skipped_rows<T>(problem, plan, blocks)
 //   struct Shared;
 //   int count_rows(const ConvProblem&, Shared&) const;  // called by the whole block
 //   OutputPixel pixel(const ConvProblem&, const Shared&, int row) const;

@@ -36,11 +36,11 @@ struct ConvTactic {
     const Tiling layout = tiling(problem, device);
     const int64_t count = tiles(layout, row_count);
     const int splits = split_count(count, plan.reduction.steps, layout.resident_blocks);
-    const double per_row = Source::kCorners == 4 ? 8 : 3,
+    const double per_row = Source::kCorners == 4 ? 8 : 5,
                  per_column = (problem.x.dtype == DK_FLOAT32 ? 6 : 3) + rows / 128;
     const double step = 300.0 / blocks_per_processor + rows * per_row + columns * per_column;
     const double block = step * ceil_div(plan.reduction.steps, splits) + 8000.0 / blocks_per_processor +
-                         rows * columns / (splits > 1 ? 3 : 8);
+                         rows * columns / (splits > 1 ? 2 : 8);
     return ceil_div(count * splits, device.processors) * block + (splits > 1 ? 4000 : 0);
   }
 };

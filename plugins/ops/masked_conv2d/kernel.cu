@@ -46,10 +46,11 @@ struct SelectedPixels : MaskedSource {
 
   // A block takes 32 pixels at a time, and each of its warps finds out for itself which of them are selected.
   template <class T>
-  __device__ __forceinline__ void clear_skipped_rows(const ConvProblem& problem, const ConvPlan& plan) const {
+  __device__ __forceinline__ void clear_skipped_rows(const ConvProblem& problem, const ConvPlan& plan,
+                                                     int blocks) const {
     const int pixels = int(problem.output_pixels()), channels = int(problem.output.shape[1]),
               octets = ceil_div(channels, kOctet);
-    for (int first = blockIdx.x * 32; first < pixels; first += gridDim.x * 32) {
+    for (int first = blockIdx.x * 32; first < pixels; first += blocks * 32) {
       const int index = first + threadIdx.x % 32;
       const OutputPixel pixel = problem.output_pixel(min(index, pixels - 1));
       const int64_t offset = index >= pixels || selects(pixel) ? -1 : problem.output_offset(pixel);

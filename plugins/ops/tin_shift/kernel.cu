@@ -8,7 +8,7 @@
 namespace dk {
 namespace {
 
-constexpr int kThreads = 256, kUnroll = 4, kVector = 16;
+constexpr int kThreads = 128, kUnroll = 4, kVector = 16;
 
 struct ShiftPlan {
   ShiftProblem problem;
