@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.25)
+cmake_minimum_required(VERSION 3.26)  # earlier ones silently compile CUDA as C++17
 project(deformkit LANGUAGES CXX)
 
 if(NOT CMAKE_BUILD_TYPE)
