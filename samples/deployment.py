@@ -38,7 +38,8 @@ def seeded(factory: Callable[[], Model], image: tuple[int, ...] | None = None) -
     """
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        model = factory().eval()
+        model = factory()
+        model.eval()
         for parameter in model.parameters():
             if parameter.dim() > 1:
                 parameter.normal_(std=parameter[0].numel() ** -0.5)
@@ -47,14 +48,15 @@ def seeded(factory: Callable[[], Model], image: tuple[int, ...] | None = None) -
                 if isinstance(module, nn.BatchNorm2d):
                     module.train().momentum = 1.0
             model(torch.randn(4, *image))
-    return model.eval()
+    model.eval()
+    return model
 
 
 def deploy(sample: Sample, stem: Path, say: Callable[[Any], None] = print) -> Results:
     """Exports, checks and builds a sample in fp32 and fp16, and compares each file with the original."""
     model, name = sample.factory(), sample.input_name
     files = {"fp32": Path(f"{stem}.onnx"), "fp16": Path(f"{stem}.fp16.onnx")}
-    shapes = {name: [(batch, *sample.shape) for batch in (BATCHES[0], 2, BATCHES[1])]}
+    shapes = {name: ((BATCHES[0], *sample.shape), (2, *sample.shape), (BATCHES[1], *sample.shape))}
     adoption = deformkit_torch.export_for_shapes(model, files["fp32"], shapes)
     say(adoption)
     say(deformkit.convert(files["fp32"], files["fp16"], precision="fp16", shapes=shapes))

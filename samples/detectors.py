@@ -14,9 +14,14 @@ import transformers
 from deployment import Sample, main, seeded
 from torch import nn
 
-_STAGES = {"out_features": ["stage2", "stage3", "stage4"]}
-_SMALL_BACKBONE = {"embedding_size": 16, "hidden_sizes": [16, 32, 32, 64], "depths": [1] * 4, "layer_type": "basic"}
-_SMALL_TRANSFORMER = {
+_STAGES: dict[str, Any] = {"out_features": ["stage2", "stage3", "stage4"]}
+_SMALL_BACKBONE: dict[str, Any] = {
+    "embedding_size": 16,
+    "hidden_sizes": [16, 32, 32, 64],
+    "depths": [1] * 4,
+    "layer_type": "basic",
+}
+_SMALL_TRANSFORMER: dict[str, Any] = {
     "d_model": 64,
     "encoder_ffn_dim": 64,
     "decoder_ffn_dim": 64,
@@ -43,8 +48,8 @@ def rt_detr(small: bool = False) -> nn.Module:
 def deformable_detr(small: bool = False) -> nn.Module:
     """Deformable DETR on ResNet-50, for pixel_values [N, 3, 800, 1333]."""
     backbone = transformers.ResNetConfig(**(_SMALL_BACKBONE if small else {}), **_STAGES)
-    settings = _SMALL_TRANSFORMER | {"encoder_layers": 1} if small else {}
-    config = transformers.DeformableDetrConfig(backbone_config=backbone, num_labels=91, **settings)
+    settings: dict[str, Any] = {"num_labels": 91} | (_SMALL_TRANSFORMER | {"encoder_layers": 1} if small else {})
+    config = transformers.DeformableDetrConfig(backbone_config=backbone, **settings)
     return seeded(partial(transformers.DeformableDetrForObjectDetection, config))
 
 

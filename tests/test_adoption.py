@@ -281,6 +281,19 @@ def test_branch_on_a_size_is_caught_under_the_dynamo_exporter(x, tmp_path):
         export(model, x, tmp_path / "m.onnx", verify=x[:1], **BATCH)
 
 
+def torch_int(number):
+    return int(number)
+
+
+def test_calls_that_would_fix_a_size_keep_it_dynamic(x, tmp_path):
+    def forward(x):
+        exec("assert x.abs().sum() > 0; assert not x.isnan().any()")  # out of reach of pytest's rewriting
+        rows = x.shape[1]
+        return x / len(x), torch.arange(torch_int(rows)), torch.linspace(0.5, rows, rows), torch.as_tensor([(rows, 2)])
+
+    assert len(export(Lambda(forward), x, tmp_path / "m.onnx", dynamic_shapes=({0: "batch", 1: "rows"},)).verified) == 2
+
+
 def test_second_shape_keeps_within_the_bounds_given(x, tmp_path):
     model, shapes = (
         Lambda(lambda x: x / len(x)),

@@ -307,6 +307,7 @@ def test_rt_detr_family(path, points, tmp_path):
         levels = value.unflatten(2, (2, 16)).permute(0, 2, 3, 1).split([54, 12], 3)
         return module(query, boxes[:, :, :1], levels if "dfine" in path else value, LEVELS)
 
+    installed("torchvision")
     file = find(path)
     with vendored("src", file.parents[2], "", "core", "zoo", f"zoo.{file.parent.name}") as load:
         load("core").register = lambda: lambda cls: cls  # The real package imports the training tools.
@@ -370,11 +371,11 @@ def test_transformers_discrete_sampling_is_left_alone():
         assert torch.equal(switched(x).logits, expected)
 
 
-@pytest.mark.parametrize(("name", "layers"), [("DeformableDetr", 3), ("DFine", 2)])
-def test_detector_from_a_transformers_folder(name, layers, tmp_path):
+@pytest.mark.parametrize(("name", "layers", "best"), [("DeformableDetr", 3, "128x160"), ("DFine", 2, "64x96")])
+def test_detector_from_a_transformers_folder(name, layers, best, tmp_path):
     model, path = detector(name), tmp_path / "m.onnx"
     model.save_pretrained(tmp_path / "saved")
-    shapes = {"pixel_mask": "1x64x96,2x64x96,4x64x96", "pixel_values": "1x3x64x96,2x3x64x96,4x3x64x96"}
+    shapes = {"pixel_mask": f"1x64x96,2x{best},4x{best}", "pixel_values": f"1x3x64x96,2x3x{best},4x3x{best}"}
     assert installed("deformkit").export(f"hf:{tmp_path / 'saved'}", path, shapes).nodes == {"MSDeformAttn": layers}
     assert "GridSample" not in operators_in(path)
 

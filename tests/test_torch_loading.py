@@ -27,6 +27,13 @@ class Head(torch.nn.Module):
         features = self.conv2(image)
         return features * scale, self.masked(features, mask - 0.5)
 
+    def train(self, mode=True):  # returns nothing, as in mmdetection's backbones
+        super().train(mode)
+
+class Shift(torch.nn.Module):
+    def forward(self, x, shift: torch.IntTensor, keep_mask: "torch.BoolTensor"):
+        return nn.TINShift()(x, shift + 1) * keep_mask
+
 def needs_arguments(channels): ...
 def returns_nothing(): ...
 """
@@ -124,6 +131,11 @@ def test_axes_that_differ_are_dynamic_even_at_a_best_extent_of_one():
     expected = load_model("user_models:Head", "weights.pt")(image, mask=mask)
     for actual, wanted in zip(run_in_stock_onnxruntime("head.onnx", [image, mask]), expected, strict=True):
         assert_accurate(actual, wanted)
+
+
+def test_annotations_give_integer_and_boolean_inputs():
+    export_source("user_models:Shift", "m.onnx", {"x": fixed(1, 3, 4, 5), "shift": fixed(1, 2), "keep_mask": fixed(5)})
+    assert [value.dtype.name for value in ir.load("m.onnx").graph.inputs] == ["FLOAT", "INT32", "BOOL"]
 
 
 @pytest.mark.parametrize(

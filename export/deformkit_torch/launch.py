@@ -63,7 +63,8 @@ def _check_levels(op_type: str, rows: int, shapes: tuple[int, ...], starts: tupl
         points, attributes = [zeros(1, 1, 1, levels, 2), zeros(1, 1, 1, levels)], {"points_per_level": (1,)}
     else:
         points, attributes = [zeros(1, 1, 1, 3 * levels)], {}
-    launch(op_type, [zeros(1, rows, 1, 1), *tables, *points], attributes)
+    inputs = [zeros(1, rows, 1, 1), *tables, *points]
+    launch(op_type, [*inputs, *[None] * (len(OPERATORS[op_type].inputs) - len(inputs))], attributes)
 
 
 def check_host_levels(op_type: str, value: Tensor, shapes: Tensor, starts: Tensor) -> None:

@@ -38,7 +38,8 @@ def load_model(source: str, checkpoint: PathLike | None = None) -> nn.Module:
     model = _from_transformers(source.removeprefix("hf:")) if source.startswith("hf:") else _from_factory(source)
     if checkpoint is not None:
         _load_weights(model, Path(checkpoint))
-    return model.eval()
+    model.eval()  # mmdetection's backbones return None from it.
+    return model
 
 
 def _from_transformers(name: str) -> nn.Module:

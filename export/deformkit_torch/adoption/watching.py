@@ -4,12 +4,14 @@ import dis
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 from deformkit_torch.adoption.cores import core_name, cores_like
 from deformkit_torch.adoption.rebinding import Overlay, bound
@@ -27,6 +29,16 @@ def _asserted_truth(frame: FrameType) -> bool | None:
     return jump.opname.endswith("IF_TRUE") if is_assert and jump.opname.startswith("POP_JUMP") else None
 
 
+def _symbolic_linspace(start: Any, end: Any, steps: Any, dtype: torch.dtype | None = None, **options: Any) -> Tensor:
+    counts = torch.arange(steps, dtype=torch.float32, **options)
+    first, last = (x if isinstance(x, Tensor) else counts.new_full((), x) for x in (start, end))
+    return (first + counts * ((last - first) / counts[-1].clamp(min=1))).to(dtype or torch.get_default_dtype())
+
+
+# These would fix the sizes that they are given. Deformable DETR makes its reference points and its table with them.
+_SYMBOLIC: dict[Any, Callable[..., Tensor]] = {torch.linspace: _symbolic_linspace, torch.as_tensor: torch.tensor}
+
+
 class _Watcher(TorchFunctionMode):
     def __init__(self, model: nn.Module, report: Report) -> None:
         super().__init__()
@@ -40,6 +52,8 @@ class _Watcher(TorchFunctionMode):
         if is_unknown_truth and (truth := _asserted_truth(caller)) is not None:
             return truth
         self._note_core(caller)
+        if func in _SYMBOLIC and any(isinstance(leaf, torch.SymInt) for leaf in tree_leaves((args, kwargs))):
+            func = _SYMBOLIC[func]
         return func(*args, **(kwargs or {}))
 
     def _note_core(self, frame: FrameType | None) -> None:
@@ -68,11 +82,16 @@ def _symbolic_len(item: Any) -> Any:
     return item.shape[0] if isinstance(item, Tensor) and item.dim() else len(item)
 
 
+def _symbolic_int(torch_int: Callable[[Any], Any], number: Any) -> Any:
+    """transformers' torch_int keeps a size dynamic for the TorchScript exporter only."""
+    return number if isinstance(number, torch.SymInt) else torch_int(number)
+
+
 @contextmanager
 def watching(model: nn.Module, report: Report) -> Iterator[None]:
     """Adds to `report` each core that runs unreplaced in a call of `model`.
 
-    Under the dynamo exporter, it also lets the model's code assert on tensors and take their `len`.
+    Under the dynamo exporter, it also lets the model's code assert on tensors, and keeps its sizes symbolic.
     """
     watcher, call = _Watcher(model, report), ExitStack()
     files = {cls.__module__ for module in model.modules() for cls in type(module).__mro__}
@@ -83,6 +102,8 @@ def watching(model: nn.Module, report: Report) -> Iterator[None]:
         if not torch.compiler.is_dynamo_compiling():
             for namespace in namespaces if torch.compiler.is_exporting() else ():
                 call.enter_context(bound(namespace, "len", namespace.get("len", _symbolic_len)))
+                if "torch_int" in namespace:
+                    call.enter_context(bound(namespace, "torch_int", partial(_symbolic_int, namespace["torch_int"])))
             call.enter_context(watcher)
 
     def leave(*_: Any) -> None:
