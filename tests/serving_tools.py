@@ -10,7 +10,7 @@ import pytest
 from model_files import from_text, save
 
 if find_spec("tritonclient") is None:
-    pytest.skip("needs tritonclient: pip install 'deformkit[serve]'", allow_module_level=True)
+    pytest.skip('needs tritonclient: pip install ".[serve]"', allow_module_level=True)
 
 import tritonclient.grpc
 import tritonclient.http
@@ -20,9 +20,7 @@ from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 PROTOCOLS = {"http": tritonclient.http, "grpc": tritonclient.grpc}
 Refusal = InferenceServerException
-needs_server = pytest.mark.skipif(
-    find_spec("pytriton") is None, reason="needs nvidia-pytriton: pip install 'deformkit[serve]'"
-)
+needs_server = pytest.mark.skipif(find_spec("pytriton") is None, reason='needs nvidia-pytriton: pip install ".[serve]"')
 
 
 def parse_config(text):

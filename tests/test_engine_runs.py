@@ -241,7 +241,7 @@ def test_half_engines(dtype, torch_dtype, tmp_path):
     assert to_numpy(from_torch.cpu()).tobytes() == runner.run({"x": to_numpy(x)})["features"].tobytes()
 
 
-@pytest.mark.skipif(find_spec("pycuda") is None, reason="needs pycuda: pip install 'deformkit[pycuda]'")
+@pytest.mark.skipif(find_spec("pycuda") is None, reason='needs pycuda: pip install ".[pycuda]"')
 def test_the_pycuda_sample(files, assert_right, tmp_path):
     x, sample = draw(3, 3, 10, 20), Path(__file__).parents[1] / "samples" / "pycuda_inference.py"
     np.savez(tmp_path / "in.npz", x=x)

@@ -139,6 +139,12 @@ def test_channels_last_only_where_it_helps(name, dtype, x_format, output_format)
     assert (host.formats[0], host.formats[-1]) == (x_format, output_format)
 
 
+@pytest.mark.parametrize("name", ["deform_conv-fused", "masked_conv-fused"])
+def test_a_weight_that_is_channels_last_already_stays_linear(name):
+    host, _ = host_of(CASES_BY_ID[name], torch.float16, channels_last=True)
+    assert (host.formats[0], host.formats[2]) == (HWC8, LINEAR)
+
+
 @pytest.mark.parametrize("dtype", FLOAT_DTYPES, ids=str)
 @pytest.mark.parametrize("case", BASIC_CASES, ids=case_id)
 def test_format_combinations_stay_under_the_limit(case, dtype):

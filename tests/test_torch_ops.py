@@ -195,8 +195,9 @@ def test_registration_passes_torch_opcheck(case):
     differentiable(case, inputs)
     # opcheck compares the inputs before and after a call, and a NaN never equals itself.
     inputs = [tensor.detach().nan_to_num().requires_grad_(tensor.requires_grad) for tensor in inputs]
-    attributes = Kernel(case.op_type, case.attributes).attributes.values()
-    results = torch.library.opcheck(TORCH_OPS[case.op_type], (*inputs, *attributes))
+    kernel = Kernel(case.op_type, case.attributes)
+    absent = [None] * (len(kernel.operator.inputs) - len(inputs))
+    results = torch.library.opcheck(TORCH_OPS[case.op_type], (*inputs, *absent, *kernel.attributes.values()))
     assert set(results.values()) == {"SUCCESS"}
 
 

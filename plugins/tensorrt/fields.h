@@ -32,7 +32,8 @@ struct Definition {
   const dk_operator& op;
   KernelPointer kernel{nullptr, dk_kernel_destroy};
   Fields serialized;
-  std::string description;  // the operator and its attributes
+  std::string description;                // the operator and its attributes
+  bool is_reordered[DK_MAX_INPUTS] = {};  // whether an input's flag NAME_channels_last is set
 };
 
 }  // namespace dk::trt

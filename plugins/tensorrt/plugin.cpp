@@ -91,7 +91,9 @@ class Plugin final : public IPluginV3, public IPluginV3OneCore, public IPluginV3
 
   bool supportsFormatCombination(int32_t position, const DynamicPluginTensorDesc* tensors, int32_t input_count,
                                  int32_t) noexcept override {
-    return supports(op_, tensors, position, input_count);
+    if (!supports(op_, tensors, position, input_count)) return false;
+    const bool is_reordered = position < input_count && definition_->is_reordered[position];
+    return !is_reordered || tensors[position].desc.format == nvinfer1::TensorFormat::kLINEAR;
   }
 
   // Fails here, where TensorRT takes notice, for whatever would fail in getWorkspaceSize.

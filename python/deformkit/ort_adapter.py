@@ -139,13 +139,14 @@ def quiet_options() -> ort.SessionOptions:
 
 
 def read_weights_beside(source: ModelFile, options: ort.SessionOptions) -> None:
-    folder = str(source.path.parent.resolve())
+    # As bytes: the interpreter inside Triton takes file names for ASCII, whatever the locale.
+    folder = os.fsencode(source.path.parent.resolve())
     options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
 
 
 def _register_library(options: ort.SessionOptions, path: str) -> None:
     if path not in _libraries.setdefault(options, set()):  # a second registration is an error
-        options.register_custom_ops_library(path)
+        options.register_custom_ops_library(os.fsencode(path))
         _libraries[options].add(path)
 
 

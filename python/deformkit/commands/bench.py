@@ -150,8 +150,7 @@ def _bench_engine(path: files.PathLike, profiles: list[Profile], inputs: _Inputs
         def report_layer_time(self, name: str, milliseconds: float) -> None:
             layers[name].append(milliseconds)
 
-    runner.cuda_graph, profiler = False, Profiler()
-    runner._context.profiler = profiler
+    runner.set_profiler(Profiler())
     for _ in range(_PROFILED_RUNS):
         runner.run(feed, outputs)
     return _report(path, f"{NAME} on {engine.gpu}{', as a CUDA graph' if is_graph else ''}", sample, times, layers)

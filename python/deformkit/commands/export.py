@@ -32,7 +32,7 @@ class ExportReport:
 
 def require_torch() -> None:
     if find_spec("torch") is None:
-        raise MachineError("Exporting needs PyTorch. Run: pip install 'deformkit[torch]'")
+        raise MachineError('Exporting needs PyTorch. In deformkit\'s checkout, run: pip install ".[torch]"')
 
 
 def export(

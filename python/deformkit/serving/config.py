@@ -17,7 +17,9 @@ try:
     from tritonclient.grpc import model_config_pb2 as schema
     from tritonclient.utils import np_to_triton_dtype
 except (ImportError, RuntimeError) as error:  # the second is how it reports a missing extra
-    raise MachineError(f"Serving needs tritonclient ({error}). Run: pip install 'deformkit[serve]'") from None
+    raise MachineError(
+        f'Serving needs tritonclient ({error}). In deformkit\'s checkout, run: pip install ".[serve]"'
+    ) from None
 
 Config = Any  # schema.ModelConfig
 

@@ -1,6 +1,5 @@
 """An ONNX model or an engine, as Triton sees it: named tensors, the shapes that it takes, and a way to run it."""
 
-import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,7 +7,6 @@ from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
-import onnxruntime as ort
 
 from deformkit.errors import InputError
 from deformkit.files import PathLike
@@ -39,16 +37,6 @@ class Model:
         return self.source or ModelFile(Path(), ir.Model(ir.Graph(inputs, [], nodes=[]), ir_version=10), [])
 
 
-class _Options(ort.SessionOptions):
-    """Passes paths as bytes. The interpreter inside Triton takes file names for ASCII, whatever the locale."""
-
-    def add_session_config_entry(self, key: str, value: str) -> None:
-        super().add_session_config_entry(key, os.fsencode(value))
-
-    def register_custom_ops_library(self, path: str) -> None:
-        super().register_custom_ops_library(os.fsencode(path))
-
-
 def is_onnx(path: PathLike) -> bool:
     suffix = Path(path).suffix.lower()
     if suffix not in (".onnx", ".engine", ".plan", ".trt"):
@@ -57,8 +45,7 @@ def is_onnx(path: PathLike) -> bool:
 
 
 def open_onnx(path: PathLike, threads: int = 0) -> Model:
-    source, options = load_model(path), _Options()
-    options.log_severity_level = quiet_options().log_severity_level
+    source, options = load_model(path), quiet_options()
     options.intra_op_num_threads = threads
     session = ort_session(path, options)
     inputs = {name: _describe(value, extents(value)) for name, value in source.inputs.items()}

@@ -75,8 +75,8 @@ def find_triton() -> Path:
     spec = find_spec("pytriton")
     if spec is None or spec.origin is None:
         # It pins a numpy that Python 3.13 does not have, though the server needs no such pin.
-        remedy = "'deformkit[serve]'" if sys.version_info < (3, 13) else "--no-deps nvidia-pytriton"
-        raise MachineError(f"Triton's server is not installed. Run: pip install {remedy}")
+        remedy = '".[serve]"' if sys.version_info < (3, 13) else "--no-deps nvidia-pytriton"
+        raise MachineError(f"Triton's server is not installed. In deformkit's checkout, run: pip install {remedy}")
     root = Path(spec.origin).parent / "tritonserver"
     stub = root / "python_backend_stubs" / _PYTHON / _STUB
     if not stub.exists():

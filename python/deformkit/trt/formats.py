@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from deformkit.kernel import TensorSpec
-from deformkit.operators import Operator
+from deformkit.kernel import Kernel, TensorSpec
 from deformkit.trt.sdk import ONNX_TYPES, trt
 
 LINEAR = trt.TensorFormat.LINEAR
@@ -26,9 +25,9 @@ def spec_of(desc: Any, dims: Sequence[int] | None = None) -> TensorSpec:
     return TensorSpec(ONNX_TYPES[desc.type], shape, (height * width * pixel, 1, width * pixel, pixel))
 
 
-def supports(operator: Operator, descs: Sequence[Any], position: int, input_count: int) -> bool:
+def supports(kernel: Kernel, descs: Sequence[Any], position: int, input_count: int) -> bool:
     """Whether the tensor at `position` may have its type and format, given those before it. The output is last."""
-    desc, first = descs[position], descs[0]
+    operator, desc, first = kernel.operator, descs[position], descs[0]
     is_output = position == input_count
     value_dtype = ONNX_TYPES.get(first.type, 0)
     dtypes = (value_dtype,) if is_output else operator.inputs[position].dtypes(value_dtype)
@@ -36,6 +35,8 @@ def supports(operator: Operator, descs: Sequence[Any], position: int, input_coun
         return False
     if desc.format == LINEAR:
         return True
+    if not is_output and kernel.attributes.get(f"{operator.inputs[position].name}_channels_last"):
+        return False  # its axes are already in that order
     gains = operator.channels_last if is_output else operator.inputs[position].channels_last
     if not gains or desc.format != CHANNELS_LAST.get(desc.type) or len(desc.dims) != 4:
         return False

@@ -76,7 +76,7 @@ class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPl
 
     @_reporting
     def supports_format_combination(self, position: int, in_out: Sequence[Any], input_count: int) -> bool:
-        return formats.supports(self.kernel.operator, [tensor.desc for tensor in in_out], position, input_count)
+        return formats.supports(self.kernel, [tensor.desc for tensor in in_out], position, input_count)
 
     @_reporting
     def configure_plugin(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:

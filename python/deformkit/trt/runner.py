@@ -62,6 +62,7 @@ class Runner:
         self._output_shapes: dict[str, Shape] = {}
         self._addresses: dict[str, int] | None = None  # those of the last run at the present shapes
         self._graph: Graph | None = None
+        self._profiler: Any = None  # the context does not own it
         with self.engine.gpu, Watch() as watch:
             self._stream = Stream()
             self._buffers = _Buffers(self.engine.gpu, self._stream)
@@ -77,6 +78,12 @@ class Runner:
         self._config = self.engine.native.create_runtime_config()
         self._config.dynamic_shapes_kernel_specialization_strategy = trt.DynamicShapesKernelSpecializationStrategy.EAGER
         return self.engine.native.create_execution_context(self._config)
+
+    def set_profiler(self, profiler: Any) -> None:
+        """Report each layer's time in later runs to a `tensorrt.IProfiler`. It turns `cuda_graph` off."""
+        with self._lock:
+            self.cuda_graph, self._graph = False, None
+            self._context.profiler = self._profiler = profiler
 
     def output_shapes(self, input_shapes: Mapping[str, Shape]) -> dict[str, Shape]:
         """The outputs' shapes for these input shapes, with -1 for an extent that depends on the data."""
