@@ -69,16 +69,19 @@ class SampledAttention(nn.Module):
         return sums.reshape(len(value), -1, sums.shape[2]).transpose(1, 2)
 
 
+def exported(module: nn.Module, *inputs: Tensor) -> ir.Model:
+    program = torch.onnx.export(module.eval(), inputs, verbose=False)
+    assert program is not None
+    return program.model
+
+
 def standard_model(workload: Workload, inputs: list[Tensor], ours: ir.Model) -> ir.Model:
     """The same result from standard operators, with the input names of `ours`."""
     match workload.op_type:
         case "DCNv4":
-            return torch.onnx.export(
-                SampledDCNv4(workload.attributes["groups"]).eval(), (*inputs,), verbose=False
-            ).model
+            return exported(SampledDCNv4(workload.attributes["groups"]), *inputs)
         case "MSDeformAttn":
-            module = SampledAttention(inputs[1].tolist()).eval()
-            return torch.onnx.export(module, (inputs[0], *inputs[3:]), verbose=False).model
+            return exported(SampledAttention(inputs[1].tolist()), inputs[0], *inputs[3:])
     x, offset, weight, *others = values = [ir.val(value.name, value.dtype, value.shape) for value in ours.graph.inputs]
     attributes = {"strides": workload.attributes["stride"], "pads": workload.attributes["padding"] * 2}
     node = ir.node("DeformConv", [x, weight, offset, *others], attributes)
@@ -102,7 +105,7 @@ def measure(workload: Workload, threads: int, path: Path) -> list[str]:
     arrays = [tensor.numpy() for tensor in inputs]
     model = single_node_model(workload.op_type, workload.attributes, specs_of(arrays))
     ir.save(model, path)
-    feed = {value.name: array for value, array in zip(model.graph.inputs, arrays, strict=True)}
+    feed = {str(value.name): array for value, array in zip(model.graph.inputs, arrays, strict=True)}
     standard = ir.to_proto(standard_model(workload, inputs, model)).SerializeToString()
     expected, baseline = run_and_time(ort.InferenceSession(standard, options(), ["CPUExecutionProvider"]), feed)
     cells = [workload.name, "DeformConv" if workload.op_type == "DeformConv2d" else "GridSample", f"{baseline:.2f}"]

@@ -102,7 +102,8 @@ def time_plugin(workload: Workload, sets: list[list[Tensor]], adapter: str) -> l
     host = host_of(workload, sets[0])
     contexts = [Enqueue(host, inputs, workload.call(*inputs)) for inputs in sets]
     on_host = host_microseconds(partial(contexts[0].on, torch.cuda.current_stream().cuda_stream))
-    return [f"{on_host:.1f}", f"{gpu_microseconds(Enqueue.run, [[context] for context in contexts]):.1f}"]
+    rotation: list[list[Any]] = [[context] for context in contexts]
+    return [f"{on_host:.1f}", f"{gpu_microseconds(Enqueue.run, rotation):.1f}"]
 
 
 def tenfold(workload: Workload, inputs: list[Tensor]) -> list[Tensor]:

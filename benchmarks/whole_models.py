@@ -120,7 +120,11 @@ class PeerLayers:
         self._best: dict[tuple[torch.Size, ...], Peer] = {}
 
     def swap_into(self, model: nn.Module) -> nn.Module:
-        forwards = {ModulatedDeformConv2dPack: self._convolve, DCNv4: self._mix, MSDeformAttn: self._attend}
+        forwards: dict[type, Callable[..., Tensor]] = {
+            ModulatedDeformConv2dPack: self._convolve,
+            DCNv4: self._mix,
+            MSDeformAttn: self._attend,
+        }
         for layer in model.modules():
             if type(layer) in forwards:
                 layer.forward = partial(forwards[type(layer)], layer)
@@ -132,8 +136,10 @@ class PeerLayers:
     def _run(self, op_type: str, *inputs: Tensor, **attributes: Any) -> Tensor:
         key = inputs[0].shape, inputs[1].shape
         if key not in self._best:
-            offered = self._peers.of(Workload("", op_type, list, attributes), list(inputs))
+            offered = self._peers.of(Workload("", op_type, lambda _: [], attributes), list(inputs))
             variants = [peer for peer in offered if peer.name == self._name]
+            if self._name == "deformops":  # it can take the softmax into its kernel, as the other two do
+                variants = [peer._replace(call=partial(peer.call, softmax=True)) for peer in variants]
             sets = [variants[0].prepare(*inputs)] * CALLS
             self._best[key] = min(variants, key=lambda peer: gpu_microseconds(peer.call, sets))
         peer = self._best[key]
@@ -141,6 +147,7 @@ class PeerLayers:
 
     def _convolve(self, layer: ModulatedDeformConv2dPack, x: Tensor) -> Tensor:
         offset, logits = layer.conv_offset(x).split([18, 9], 1)
+        assert layer.bias is not None
         inputs = x, offset, layer.weight, layer.bias, logits.sigmoid()
         return self._run("DeformConv2d", *inputs, stride=layer.stride, padding=layer.padding)
 
@@ -157,7 +164,7 @@ class PeerLayers:
         if self._name == "FlashDeformAttn":
             sampled = self._run("FlashDeformAttn", value, *tables, torch.cat([locations.flatten(3), logits], 3))
         else:
-            sampled = self._run("MSDeformAttn", value, *tables, locations.flatten(3, 4), logits.softmax(3))
+            sampled = self._run("MSDeformAttn", value, *tables, locations.flatten(3, 4), logits)
         return layer.output_proj(sampled.view_as(query))
 
 
@@ -170,7 +177,8 @@ class Result(NamedTuple):
 
 def run(side: str, model: nn.Module, x: Tensor) -> Result:
     output = tensors_in(model(x))[-1].float()
-    return Result(side, *(gpu_microseconds(model, [[x]] * CALLS, capture) / 1000 for capture in (False, True)), output)
+    eager, graph = (gpu_microseconds(model, [[x]] * CALLS, capture) / 1000 for capture in (False, True))
+    return Result(side, eager, graph, output)
 
 
 def measure(case: Case, peers: Peers) -> list[list[str]]:
@@ -179,7 +187,8 @@ def measure(case: Case, peers: Peers) -> list[list[str]]:
     spread_offsets(model, x)
     ours, theirs = [], []
     for layout in case.layouts:
-        model, x = model.to(memory_format=layout), x.contiguous(memory_format=layout)
+        model.to(memory_format=layout)  # type: ignore[call-overload]
+        x = x.contiguous(memory_format=layout)
         suffix = "" if len(case.layouts) == 1 else ", NHWC" if layout == torch.channels_last else ", NCHW"
         ours.append(run(suffix, model, x))
         theirs += [
