@@ -2,6 +2,7 @@
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 import matplotlib as mpl
 from matplotlib.figure import Figure
@@ -9,7 +10,8 @@ from matplotlib.figure import Figure
 DOCS = Path(__file__).parents[1] / "docs"
 HEADER = ["case", "type", "deformkit", "ratio", "peers", "floor"]
 INK, FASTER, SLOWER = "#797f87", "#2f81f7", "#d9730d"  # each can be read on white and on black
-STYLE = {
+STYLE: dict[Any, Any] = {
+    "figure.constrained_layout.wspace": 0.06,
     **dict.fromkeys(("text.color", "axes.labelcolor", "axes.edgecolor", "xtick.color", "ytick.color"), INK),
     "font.size": 9,
     "font.sans-serif": ["DejaVu Sans", "Verdana", "Arial"],
@@ -41,7 +43,6 @@ def draw(ratios: Ratios) -> Figure:
     height = max(sum(len(cases) + 1 for cases in column.values()) for column in columns)
     widest = max(2, *(ratio for cases in ratios.values() for ratio in cases.values()))
     figure = Figure((9.5, 0.7 + 0.2 * height), layout="constrained")
-    figure.get_layout_engine().set(wspace=0.06)
     figure.supxlabel("fp16 speed-up over the fastest peer", fontsize=10)
     for axes, column in zip(figure.subplots(1, len(columns)), columns, strict=True):
         labels: list[str] = []
