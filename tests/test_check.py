@@ -54,7 +54,7 @@ def test_the_report_says_what_ran_and_what_did_not(dtype, tmp_path):
     assert rows(report) == [(name, at, Status.PASSED) for at in ("x:2x8x9x12", "x:1x8x6x6") for name in subjects]
     plugins = "passed" if findings()["gpu"].works and findings()["build"].works else "not run"
     stages = json.loads(json.dumps(report.as_json()))["stages"]
-    assert stages == {"bodies": "passed", "plugins": plugins, "engine": "not run"}
+    assert stages == {"conversion": "passed", "bodies": "passed", "plugins": plugins, "engine": "not run"}
     assert str(report).endswith("No engine was run.")
 
 

@@ -46,7 +46,8 @@ def test_any_precision_becomes_any_other_and_the_interface_stays(dtype, precisio
 
 
 @half_types
-def test_locations_keep_their_accuracy_on_a_wide_level(precision, tmp_path):
+@pytest.mark.parametrize("folds", [False, True])
+def test_locations_keep_their_accuracy_on_a_wide_level(folds, precision, tmp_path):
     text = f"""g (float[1, 2048, 1, 8] value, float[1, 50, 128] query, float[1, 50, 1, 1, 2] logit)
         => (float[1, 50, 8] y) {{
         product = MatMul(query, weight)
@@ -57,11 +58,13 @@ def test_locations_keep_their_accuracy_on_a_wide_level(precision, tmp_path):
         y = ai.deformkit.MSDeformAttn <points_per_level = [32], {PLUGIN}> (value, shapes, starts, locations, shares)
     }}"""
     weights = {"weight": draw(128, 64, scale=0.02), "shape": np.int64([1, 50, 1, 32, 2]), "size": np.float32([2048, 1])}
+    weights["size"] += not folds
     tables = {"shapes": np.int64([[1, 2048]]), "starts": np.int64([0]), "shares": np.ones((1, 50, 1, 32), np.float32)}
     path = save(from_text(text, **weights, **tables), tmp_path / "m.onnx")
     _, output = convert(path, precision)
     assert input_types(output, "MatMul") == [[TYPES[precision]] * 2]
-    assert input_types(output, "Add") + input_types(output, "Div") == [[FLOAT] * 2] * 2
+    assert input_types(output, "Add") + input_types(output, "Div") == ([] if folds else [[FLOAT] * 2] * 2)
+    assert input_types(output, "Sigmoid") == [[FLOAT]]
     assert conversion_error(path, precision) < {"fp16": 1e-3, "bf16": 8e-3}[precision]
 
 

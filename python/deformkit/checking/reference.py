@@ -105,6 +105,10 @@ class Bodies(_Reference):
     def has_body(self, node: CustomNode) -> bool:
         return node.node.op_identifier() in self._source.model.functions
 
+    @property
+    def is_complete(self) -> bool:
+        return all(map(self.has_body, self._source.custom_nodes))
+
     def _open(self, model: ir.Model) -> ort.InferenceSession:
         options = quiet_options()
         options.enable_cpu_mem_arena = False  # the bodies' temporaries are large, and an arena would keep them

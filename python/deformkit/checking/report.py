@@ -43,6 +43,7 @@ class CheckReport:
     engine: str | None
     comparisons: list[Comparison] = field(default_factory=list)
     conversion: list[str] = field(default_factory=list)  # what was done to the model first
+    only_folded: bool = False  # then the conversion compares the kernels with themselves, which is no pass
 
     def of(self, stage: Stage) -> list[Comparison]:
         return [comparison for comparison in self.comparisons if comparison.stage == stage]
@@ -67,6 +68,8 @@ class CheckReport:
             return 1
         if self.engine is not None:
             return 0 if statuses[Stage.ENGINE] == Status.PASSED else 3
+        if self.only_folded:
+            statuses.pop(Stage.CONVERSION, None)
         return 0 if Status.PASSED in statuses.values() else 3
 
     @property
@@ -99,9 +102,10 @@ class CheckReport:
         left_out = {row.subject for row in self.comparisons if row.subject and row.status == Status.NOT_RUN}
         unrun = f" Not compared in full: {', '.join(sorted(left_out))}." if left_out else ""
         unrun += "" if self.stage_status(Stage.ENGINE) == Status.PASSED else " No engine was run."
+        missed = "no node could be compared" if count else "nothing could be compared"
         verdicts = {
             0: f"PASSED: all {count} comparisons agreed.{unrun}",
             1: f"FAILED: {failures} of {count + failures} comparisons.",
-            3: "NOT PASSED: the engine was not run." if self.engine else "NOT PASSED: nothing could be compared.",
+            3: "NOT PASSED: the engine was not run." if self.engine else f"NOT PASSED: {missed}.",
         }
         return f"{self.details()}\n{verdicts[self.exit_status]}"

@@ -15,7 +15,6 @@ from deformkit.checking.report import CheckReport, Comparison, Stage
 from deformkit.engine_note import read_note
 from deformkit.errors import InputError, MachineError
 from deformkit.model_file import ModelFile, load_model
-from deformkit.passes.attention import has_samplers
 from deformkit.passes.pipeline import adopted, optimised, serializable
 from deformkit.shapes import Shapes, as_profiles, noted_profiles
 
@@ -61,10 +60,12 @@ def check(
 
     known = as_profiles([sample.shapes for sample in samples])
     original, conversion = adopted(original, known)
-    source = original
-    if precision or portable or conversion.adopted or has_samplers(original.model):
-        source = optimised(original.copy(), conversion, known, precision, portable)
-    report.conversion = conversion.lines()
+    source = optimised(original.copy(), conversion, known, precision, portable)
+    # Unless the passes made or retyped nodes, the bodies to examine are the file's own, which other runtimes will run.
+    keeps_nodes = not (precision or portable or conversion.adopted or any(item.becomes for item in conversion.fused))
+    if keeps_nodes and not conversion.changes_numbers:
+        source = original
+    report.conversion, report.only_folded = conversion.lines(), keeps_nodes and conversion.changes_numbers
     if not (source.custom_nodes or conversion.changes_numbers or engine):
         raise InputError(
             f"{model} has none of deformkit's nodes, nor any that convert would replace, so there is nothing to "
@@ -114,10 +115,12 @@ class _Checker:
         self.tolerance = model_tolerance(dtypes) if tolerance is None else tolerance
 
     def run(self, samples: list[Sample], draw: Callable[[Sample], Arrays], runner: "Runner | None") -> CheckReport:
-        is_converted = self.original is not None
+        is_converted, original_bodies = self.original is not None, self.report.only_folded
+        with_bodies = self.original if self.original and original_bodies else self.source
         bodies, check_plugin = None, None
         if self.source.custom_nodes:
-            bodies, check_plugin = Bodies(self.source, rounded=is_converted), self._open_plugins()
+            bodies = Bodies(with_bodies, rounded=is_converted and not original_bodies)
+            check_plugin = self._open_plugins()
         else:
             for stage in (Stage.BODIES, Stage.PLUGINS):
                 self.report.skip(stage, "The model has none of deformkit's nodes")
@@ -130,18 +133,21 @@ class _Checker:
                 continue
             feed = draw(sample)
             result, runs = kernels.observe(feed)
-            reached |= {run.node for run in runs}
-            expected = truth.evaluate(feed) if is_converted else result
+            expected, original_runs = result, runs
+            if is_converted:
+                expected, original_runs = truth.observe(feed) if original_bodies else (truth.evaluate(feed), [])
+            reached |= {run.node for run in (*runs, *original_runs)}
             if is_converted:
                 self._compare_outputs(Stage.CONVERSION, sample, result, partial(truth.evaluate, feed), expected)
             if bodies and not sample.is_maximum:
-                self._compare_bodies(bodies, sample, feed, result, runs)
+                seen = (expected, original_runs) if original_bodies else (result, runs)
+                self._compare_bodies(bodies, sample, feed, *seen)
             if check_plugin:
                 for run in runs:
                     self._add(Stage.PLUGINS, run.node.label, sample, check_plugin(run))
             if runner:
                 self._compare_outputs(Stage.ENGINE, sample, runner.run(feed), partial(truth.evaluate, feed), expected)
-        for node in self.source.custom_nodes:
+        for node in with_bodies.custom_nodes:
             if bodies and not bodies.has_body(node):
                 self.report.skip(Stage.BODIES, "the file has no function body for it", node.label)
             if node not in reached:
@@ -168,7 +174,7 @@ class _Checker:
                 self._add(
                     Stage.BODIES, run.node.label, sample, compare(run.output, bodies.run_node(run), _tolerance(run))
                 )
-        if runs and all(map(bodies.has_body, self.source.custom_nodes)):
+        if runs and bodies.is_complete:
             self._compare_outputs(Stage.BODIES, sample, result, partial(bodies.evaluate, feed), bodies.evaluate(feed))
 
     def _compare_outputs(

@@ -32,7 +32,7 @@ def convert(
     portable: bool = False,
     shapes: Shapes | None = None,
 ) -> ConvertReport:
-    """Adopt other projects' deformable nodes, fuse attention that was exported as GridSample, and set the precision.
+    """Adopt other projects' deformable nodes, fuse attention and the nodes around ours, and set the precision.
 
     `precision` is "fp32", "fp16" or "bf16"; inputs and outputs keep their types. `portable` writes standard operators
     only. `shapes` is needed only if the model has dynamic axes and does not run at the extents that are guessed.

@@ -61,15 +61,11 @@ class _Fusion:
         return len(pieces) + sum(piece.layout.is_transposed for piece in pieces) + self.result_layout.is_transposed
 
 
-def has_samplers(model: ir.Model) -> bool:
-    return any(op_of(node) == "GridSample" for node in model.graph.all_nodes())
-
-
 def fuse_attention(probe: Probe) -> list[Change]:
     model = probe.model
-    if not has_samplers(model):
-        return []
     samplers = [node for node in model.graph.all_nodes() if op_of(node) == "GridSample"]
+    if not samplers:
+        return []
     infer_shapes(model)
     refusals = {node: "it is inside a loop or a branch" for node in samplers if node.graph is not model.graph}
     regions = list(find_regions([node for node in samplers if node not in refusals], refusals))

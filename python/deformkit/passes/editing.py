@@ -94,6 +94,21 @@ class Nodes:
         old.replace_all_uses_with(new, replace_graph_outputs=True)
 
 
+def set_attributes(node: ir.Node, **attributes: Any) -> None:
+    node.attributes.update({item.name: item for item in ir.convenience.convert_attributes(attributes)})
+
+
+def add_initializer(owner: ir.Node | ir.Value, name: str, array: np.ndarray) -> ir.Value:
+    """A new weight in the graph of `owner`."""
+    assert owner.graph is not None
+    while name in owner.graph.initializers:
+        name += "_"
+    tensor = ir.Tensor(array, name=name)
+    result = ir.val(name, tensor.dtype, ir.Shape(array.shape), const_value=tensor)
+    owner.graph.register_initializer(result)
+    return result
+
+
 def insert_after(value: ir.Value, nodes: Sequence[ir.Node]) -> None:
     """Insert nodes at the first place where `value` exists."""
     if producer := value.producer():

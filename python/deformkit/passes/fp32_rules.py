@@ -39,6 +39,7 @@ _ALWAYS = (
 _GEOMETRY_WEIGHTS = 16  # a 4x4 transform
 _CHEAP_WEIGHTS = 4096
 _BOX_WIDTH = 4
+_REFERENCE_POINTS = 5  # among the inputs of MSDeformAttn
 
 
 def is_layer(node: ir.Node) -> bool:
@@ -46,7 +47,10 @@ def is_layer(node: ir.Node) -> bool:
     return node.domain == DOMAIN or op_of(node) in _PRODUCTS
 
 
-def coordinate_inputs(node: ir.Node) -> tuple[int, ...]:
+def coordinate_inputs(node: ir.Node, dtype: ir.DataType) -> tuple[int, ...]:
+    is_attention = (node.domain, node.op_type) == (DOMAIN, "MSDeformAttn")
+    if is_attention and len(node.inputs) > _REFERENCE_POINTS and dtype == ir.DataType.FLOAT16:
+        return (_REFERENCE_POINTS,)  # offsets of a few pixels fit fp16, but bf16 would round them to a sixteenth
     if node.domain == DOMAIN:
         roles = (entry.role for entry in OPERATORS[node.op_type].inputs)
         return tuple(index for index, role in enumerate(roles) if role in (Role.COORDINATE, Role.SELECTOR))
@@ -72,7 +76,7 @@ class Fp32Plan:
     def half_inputs(self, node: ir.Node) -> Iterator[tuple[int, str]]:
         """Each fp32 input that may take the half type, with the name of its type in the operator's signature."""
         for index, value in enumerate(node.inputs):
-            if value is not None and value.dtype == FLOAT and index not in coordinate_inputs(node):
+            if value is not None and value.dtype == FLOAT and index not in coordinate_inputs(node, self._dtype):
                 if node.domain == DOMAIN:
                     yield index, "T"
                     continue
@@ -99,7 +103,8 @@ class Fp32Plan:
 
     def _keep_coordinates(self) -> set[ir.Value]:
         """Walk back from each coordinate to the features that it is predicted from. Returns the values on the way."""
-        stack = [node.inputs[i] for node in self._order for i in coordinate_inputs(node) if i < len(node.inputs)]
+        places = ((node, index) for node in self._order for index in coordinate_inputs(node, self._dtype))
+        stack = [node.inputs[index] for node, index in places if index < len(node.inputs)]
         seen: set[ir.Node] = set()
         coordinates = set()
         while stack:

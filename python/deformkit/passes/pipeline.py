@@ -19,6 +19,8 @@ from deformkit.onnx_graph import attach_function_bodies, node_attributes
 from deformkit.operators import DOMAIN
 from deformkit.passes.adoption import adopt
 from deformkit.passes.attention import fuse_attention
+from deformkit.passes.attention_inputs import fold_attention_inputs
+from deformkit.passes.convolutions import fold_convolutions
 from deformkit.passes.editing import Change, Nodes, inputs_of, op_of, tidy
 from deformkit.passes.precision import Layers, convert_precision, precision_type
 from deformkit.passes.probe import Probe
@@ -33,19 +35,25 @@ class Conversion:
 
     adopted: list[Change] = field(default_factory=list)
     fused: list[Change] = field(default_factory=list)
+    folded: list[Change] = field(default_factory=list)  # the detail says what a node took in
     precision: str | None = None
     layers: Layers | None = None
     inlined: int = 0  # deformkit nodes that became standard operators
 
     @property
     def changes_numbers(self) -> bool:
-        return bool(self.precision or self.inlined) or any(change.becomes for change in self.fused)
+        return bool(self.precision or self.inlined) or any(change.becomes for change in (*self.fused, *self.folded))
+
+    @property
+    def left_alone(self) -> list[Change]:
+        return [change for change in (*self.adopted, *self.fused, *self.folded) if not change.becomes]
 
     def as_json(self) -> dict[str, Any]:
         return {
             "adopted": [change._asdict() for change in self.adopted if change.becomes],
             "fused": [change._asdict() for change in self.fused if change.becomes],
-            "left_alone": [change._asdict() for change in (*self.adopted, *self.fused) if not change.becomes],
+            "folded": [change._asdict() for change in self.folded if change.becomes],
+            "left_alone": [change._asdict() for change in self.left_alone],
             "precision": self.precision,
             "layers": self.layers._asdict() if self.layers else None,
             "inlined": self.inlined,
@@ -57,10 +65,12 @@ class Conversion:
         if fused := [change for change in self.fused if change.becomes]:
             samplers = sum(len(change.nodes) for change in fused)
             lines.append(f"fused {samplers} GridSample into {len(fused)} MSDeformAttn, each proven on random tensors")
+        for operator in dict.fromkeys(change.becomes for change in self.folded if change.becomes):
+            parts = Counter(change.detail for change in self.folded if change.becomes == operator)
+            lines.append(f"folded into {operator}: {', '.join(f'{part} ({n})' for part, n in parts.items())}")
         left: dict[tuple[str, str], list[str]] = defaultdict(list)
-        for change in (*self.adopted, *self.fused):
-            if not change.becomes:
-                left[change.op_type, change.detail] += change.nodes
+        for change in self.left_alone:
+            left[change.op_type, change.detail] += change.nodes
         for (op_type, reason), names in left.items():
             others = f" and {len(names) - 1} more" if len(names) > 1 else ""
             lines.append(f"left {op_type} {names[0]!r}{others} alone: {reason}")
@@ -93,7 +103,10 @@ def optimised(
     model = source.model
     _normalise_nodes(source)
     if not portable:
-        conversion.fused = fuse_attention(Probe(source.path, model, profiles))
+        probe = Probe(source.path, model, profiles)
+        conversion.fused = fuse_attention(probe)
+        attach_function_bodies(model)  # shape inference goes through them
+        conversion.folded = [*fold_attention_inputs(probe), *fold_convolutions(model)]
     attach_function_bodies(model)
     if precision is not None:
         conversion.precision, conversion.layers = precision, convert_precision(model, precision)

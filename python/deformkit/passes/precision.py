@@ -14,6 +14,7 @@ from deformkit.passes.editing import (
     HALF_TYPES,
     SHAPE_READERS,
     Nodes,
+    add_initializer,
     constant_of,
     insert_after,
     name_of,
@@ -158,13 +159,7 @@ def _converted(value: ir.Value, dtype: ir.DataType) -> ir.Value:
         result = cast.cast(value, dtype)
         insert_after(value, cast.nodes)
         return result
-    assert value.graph is not None
-    name = f"{value.name}.{dtype.short_name()}"
-    while name in value.graph.initializers:
-        name += "_"
-    result = ir.val(name, dtype, ir.Shape(array.shape), const_value=ir.Tensor(array.astype(dtype.numpy()), name=name))
-    value.graph.register_initializer(result)
-    return result
+    return add_initializer(value, f"{value.name}.{dtype.short_name()}", array.astype(dtype.numpy()))
 
 
 def _split_off_bias(layer: ir.Node) -> None:

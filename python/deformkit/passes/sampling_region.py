@@ -48,7 +48,7 @@ class Region:
         return nodes_between(sources, rearrangements(self.sums[-1])[-1:])
 
 
-def _moves(node: ir.Node) -> bool:
+def moves(node: ir.Node) -> bool:
     if op_of(node) == "Cast":
         return node.attributes.get_int("to") in _REALS and inputs_of(node)[0].dtype in _REALS
     return op_of(node) in _MOVES and (node.op_type != "Gather" or constant_of(node.inputs[1]) is not None)
@@ -91,10 +91,10 @@ def is_sequence(value: ir.Value) -> bool:
     return (node := value.producer()) is not None and node.op_type == "SplitToSequence"
 
 
-def _ancestors(value: ir.Value, affine: bool = False) -> list[Ancestor]:
+def ancestors(value: ir.Value, affine: bool = False) -> list[Ancestor]:
     chain = [Ancestor(value)]
     while node := chain[-1].value.producer():
-        step = Ancestor(inputs_of(node)[0]) if _moves(node) else affine_step(node) if affine else None
+        step = Ancestor(inputs_of(node)[0]) if moves(node) else affine_step(node) if affine else None
         if step is None:
             break
         _, scale, shift = chain[-1]
@@ -102,7 +102,7 @@ def _ancestors(value: ir.Value, affine: bool = False) -> list[Ancestor]:
     return [item for item in chain if not is_sequence(item.value)]
 
 
-def _reader(value: ir.Value) -> ir.Node | None:
+def only_reader(value: ir.Value) -> ir.Node | None:
     """The one node that reads a value's elements."""
     readers = [node for node in value.consumers() if op_of(node) not in SHAPE_READERS]
     is_private = len(readers) == 1 and not value.is_graph_output() and readers[0].graph is value.graph
@@ -112,7 +112,7 @@ def _reader(value: ir.Value) -> ir.Node | None:
 def rearrangements(value: ir.Value) -> list[ir.Value]:
     """A value, and the forms that it is put into before it is used."""
     chain = [value]
-    while (node := _reader(chain[-1])) and _moves(node) and not is_sequence(node.outputs[0]):
+    while (node := only_reader(chain[-1])) and moves(node) and not is_sequence(node.outputs[0]):
         chain.append(node.outputs[0])
     return chain
 
@@ -125,10 +125,10 @@ def _follow(sampler: ir.Node) -> tuple[ir.Value, list[ir.Node]]:
     if attributes.get_string("padding_mode", "zeros") != "zeros" or attributes.get_int("align_corners") == 1:
         raise Unsupported("deformable attention pads with zeros, and does not align corners")
     value, weights, path = sampler.outputs[0], None, []
-    while node := _reader(value):
+    while node := only_reader(value):
         if weights is None and op_of(node) in _PRODUCTS and len(set(node.inputs)) == 2:
             weights = next(operand for operand in inputs_of(node) if operand is not value)
-        elif not (_moves(node) or op_of(node) == "Concat" or (weights is not None and op_of(node) in _SUMS)):
+        elif not (moves(node) or op_of(node) == "Concat" or (weights is not None and op_of(node) in _SUMS)):
             break
         path.append(node)
         value = node.outputs[0]
@@ -169,5 +169,5 @@ def find_regions(samplers: list[ir.Node], refusals: dict[ir.Node, str]) -> Itera
         levels = []
         for sampler in group:
             image, grid = inputs_of(sampler)
-            levels.append(Level(sampler, _ancestors(image), _ancestors(grid, True), _ancestors(weights[sampler])))
+            levels.append(Level(sampler, ancestors(image), ancestors(grid, True), ancestors(weights[sampler])))
         yield Region(levels, [value for value in sums[group[0]] if all(value in sums[other] for other in group)])

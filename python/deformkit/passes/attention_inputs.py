@@ -1,0 +1,267 @@
+"""Fold the softmax, and the forming of locations from reference points or boxes, into MSDeformAttn.
+
+The graph's structure only proposes the logits, offsets and references. A proposal is kept if, on random tensors and at
+every shape that the model was run at, the operator's formula makes of them what the graph does.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from deformkit.errors import DeformkitError
+from deformkit.operators import DOMAIN
+from deformkit.passes.editing import (
+    FLOAT,
+    SHAPE_READERS,
+    Change,
+    Nodes,
+    Unsupported,
+    constant_of,
+    inputs_of,
+    name_of,
+    op_of,
+    set_attributes,
+    tidy,
+)
+from deformkit.passes.probe import Observation, Probe
+from deformkit.passes.sampling_region import affine_step, ancestors, data_inputs, is_sequence, moves, nodes_between
+
+_LOCATIONS, _WEIGHTS, _REFERENCES = 3, 4, 5
+_RESHAPES = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
+_SCALINGS = ("Mul", "Div")
+_RANDOM = ("Random", "Bernoulli", "Multinomial")
+_TOLERANCE = 1e-5
+
+
+def fold_attention_inputs(probe: Probe) -> list[Change]:
+    graph = probe.model.graph
+    origins = [
+        (node, origin)
+        for node in graph
+        if (node.domain, node.op_type) == (DOMAIN, "MSDeformAttn")
+        for origin in _origins(node)
+    ]
+    if not origins:
+        return []
+    variables = _variables(graph)
+    changes = []
+    try:
+        runs = _observe(probe, origins, variables)
+    except Unsupported as reason:
+        return [Change(origin.op_type, [name_of(origin)], None, str(reason)) for _, origin in origins]
+    for node, origin in origins:
+        folder = _Folder(probe, runs, variables, node)
+        try:
+            what = folder.softmax(origin) if origin.op_type == "Softmax" else folder.locations(origin)
+            changes.append(Change(origin.op_type, [name_of(origin)], node.op_type, what))
+        except (Unsupported, DeformkitError) as reason:
+            changes.append(Change(origin.op_type, [name_of(origin)], None, str(reason)))
+    tidy(probe.model)
+    return changes
+
+
+def _forms(value: ir.Value) -> list[ir.Value]:
+    """A value, and the earlier ones that hold the same elements in the same order."""
+    chain = [value]
+    while (node := chain[-1].producer()) and op_of(node) in _RESHAPES and moves(node):
+        chain.append(inputs_of(node)[0])
+    return chain
+
+
+def _origins(node: ir.Node) -> Iterator[ir.Node]:
+    """The Softmax that gives a node its weights, and the Add of something scaled that gives it its locations."""
+    inputs = inputs_of(node)
+    locations, weights = (_forms(inputs[index])[-1].producer() for index in (_LOCATIONS, _WEIGHTS))
+    if weights and op_of(weights) == "Softmax" and not node.attributes.get_int("softmax"):
+        yield weights
+    if locations and op_of(locations) == "Add" and len(inputs) == _REFERENCES and not affine_step(locations):
+        terms = (_forms(term)[-1].producer() for term in inputs_of(locations))
+        if any(term and op_of(term) in _SCALINGS for term in terms):
+            yield locations
+
+
+def _variables(graph: ir.Graph) -> set[ir.Value]:
+    """The values that the inputs' shapes do not settle."""
+    found = set(graph.inputs)
+    for node in graph:
+        has_body = any(item.type == ir.AttributeType.GRAPH for item in node.attributes.values())
+        is_reached = op_of(node) not in SHAPE_READERS and not found.isdisjoint(node.inputs)
+        if is_reached or has_body or node.op_type.startswith(_RANDOM):
+            found.update(node.outputs)
+    return found
+
+
+def _observe(probe: Probe, origins: list[tuple[ir.Node, ir.Node]], variables: set[ir.Value]) -> list[Observation]:
+    """The shapes of all that a fold could take in, and the numbers that it would rely on."""
+    wanted, seen, stack = [], dict[ir.Value, None](), []
+    for node, origin in origins:
+        _, table, _, locations, weights, *_ = inputs_of(node)
+        wanted.append(table)
+        stack += [locations, weights, *inputs_of(origin)]
+    while stack:
+        if (value := stack.pop()) in seen:
+            continue
+        seen[value] = None
+        if (step := value.producer()) and (moves(step) or op_of(step) in _SCALINGS or affine_step(step)):
+            stack += data_inputs(step)
+            numbers = inputs_of(step) if step.op_type in _SCALINGS else inputs_of(step)[1:]
+            wanted += [item for item in numbers if item not in variables]
+    return probe.observe(list(dict.fromkeys(wanted)), [value for value in seen if not is_sequence(value)])
+
+
+class _Folder:
+    """Folds what precedes one node into it."""
+
+    def __init__(self, probe: Probe, runs: list[Observation], variables: set[ir.Value], node: ir.Node) -> None:
+        self.probe, self.runs, self.variables, self.node = probe, runs, variables, node
+        self.value, self.table, _, self.positions, self.weights = inputs_of(node)[:5]
+        self.heads, self.points = runs[0].shapes[self.positions][2:4]
+        self.random = np.random.default_rng(0)
+
+    def softmax(self, origin: ir.Node) -> str:
+        logits = self._earliest(inputs_of(origin)[0])
+
+        def write(nodes: Nodes) -> list[ir.Value]:
+            return [self._operand(nodes, logits, [self.heads, self.points])]
+
+        for run in self.runs:
+            feed = {logits: self.random.random(run.shapes[logits], np.float32) * 8}
+            expected, given = self._run(self.weights, write, feed, [], run)
+            powers = np.exp(given)
+            if not _is_close(powers / powers.sum(3, keepdims=True), expected):
+                raise Unsupported("it does not run over all the points of one head")
+        self._commit([_WEIGHTS], write, softmax=1)
+        return "softmax"
+
+    def locations(self, origin: ir.Node) -> str:
+        for centre, shift in (inputs_of(origin), inputs_of(origin)[::-1]):
+            for offsets, factors in reversed(list(self._unscaled(shift))):
+                if folded := self._try_references(centre, self._earliest(offsets), factors):
+                    return folded
+        raise Unsupported("the sampling locations that it forms are not offsets from reference points or boxes")
+
+    def _size(self, value: ir.Value) -> int:
+        return math.prod(self.runs[0].shapes[value])
+
+    def _unscaled(self, value: ir.Value) -> Iterator[tuple[ir.Value, list[ir.Value]]]:
+        """Ever earlier tensors that have an element for each coordinate, with all that they are then scaled by."""
+        factors: list[ir.Value] = []
+        while (node := _forms(value)[-1].producer()) and op_of(node) in _SCALINGS:
+            value, factor = inputs_of(node)
+            if node.op_type == "Mul" and self._size(value) < self._size(factor):
+                value, factor = factor, value
+            if self._size(value) != self._size(self.positions):
+                return
+            factors = [*factors, factor]
+            yield value, factors
+
+    def _try_references(self, centre: ir.Value, offsets: ir.Value, factors: list[ir.Value]) -> str | None:
+        # The centre and the size of a box are cut from one tensor.
+        shared = {
+            factor: [item.value for item in ancestors(factor, affine=True) if item in ancestors(centre)]
+            for factor in factors
+        }
+        boxes = next((found[0] for found in shared.values() if found), None)
+        numbers = [factor for factor in factors if not shared[factor]]
+        reference, width = self._earliest(boxes or centre), 4 if boxes else 2
+        shape = self.runs[0].shapes[reference]
+        levels = math.prod(shape[2:]) // width
+        if self.variables.intersection(numbers) or not (boxes or self._follows_the_levels(numbers)):
+            return None
+        if reference is offsets or shape[-1:] != (width,) or levels not in (1, len(self.runs[0].contents[self.table])):
+            return None
+
+        def write(nodes: Nodes) -> list[ir.Value]:
+            moved = self._operand(nodes, offsets, [self.heads, self.points, 2])
+            anchors = nodes.op("Reshape", nodes.cast(reference, FLOAT), [0, 0, levels, width])
+            if not self._is_by_query(reference):  # one set serves the whole batch
+                anchors = nodes.op(
+                    "Expand", anchors, nodes.op("Concat", nodes.op("Shape", moved, end=2), [1, 1], axis=0)
+                )
+            anchors.dtype = FLOAT
+            return [moved, anchors]
+
+        scale = None
+        for run in self.runs:
+            # Small offsets show an error in the centre, and large ones an error in the unit.
+            roots = self.random.random(run.shapes[offsets], np.float32) * 20 - 10
+            feed = {offsets: roots * roots * roots, reference: self.random.random(run.shapes[reference], np.float32)}
+            expected, moved, anchors = self._run(self.positions, write, feed, numbers, run)
+            if moved.shape != expected.shape or anchors.shape[:2] != expected.shape[:2]:
+                return None
+            centres, shifts = self._formula(moved, anchors, run.contents[self.table])
+            if scale is None:
+                fit = (
+                    np.sum((expected - centres) * shifts, dtype=float) / np.sum(shifts * shifts, dtype=float)
+                    if boxes
+                    else 1
+                )
+                scale = float(f"{fit:.6g}")
+            if not _is_close(centres + shifts * scale, expected):
+                return None
+        self._commit([_LOCATIONS, _REFERENCES], write, **({"box_scale": scale} if boxes else {}))
+        return "reference boxes" if boxes else "reference points"
+
+    def _formula(self, offsets: np.ndarray, anchors: np.ndarray, table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The two terms of the operator's locations, with a box_scale of 1."""
+        counts = np.broadcast_to(self.node.attributes["points_per_level"].as_ints(), len(table))
+        level = np.repeat(np.arange(len(table)), counts)
+        anchors = anchors[:, :, None, level % anchors.shape[2]]
+        if anchors.shape[-1] == 2:
+            return anchors, offsets / table[level, ::-1].astype(np.float32)
+        return anchors[..., :2], offsets * (anchors[..., 2:] / counts[level, None].astype(np.float32))
+
+    def _follows_the_levels(self, factors: list[ir.Value]) -> bool:
+        """Whether factors that match the levels' sizes in the trial runs will do so in every run."""
+        is_fixed = constant_of(self.table) is not None or self.probe.has_fixed_extents_after_batch
+        return self.table not in self.variables and (is_fixed or any(constant_of(item) is None for item in factors))
+
+    def _is_by_query(self, value: ir.Value) -> bool:
+        return all(run.shapes[value][:2] == run.shapes[self.positions][:2] for run in self.runs)
+
+    def _earliest(self, value: ir.Value) -> ir.Value:
+        return next(filter(self._is_by_query, reversed(_forms(value))), value)
+
+    def _operand(self, nodes: Nodes, value: ir.Value, last_extents: list[int]) -> ir.Value:
+        """`value` as [N, Q, *last_extents], in a type that the node takes."""
+        dtype = value.dtype if value.dtype is not None and value.dtype == self.value.dtype else FLOAT
+        if not self._is_by_query(value):
+            raise Unsupported("its first two axes are not the batch and the queries")
+        result = nodes.op("Reshape", nodes.cast(value, dtype), [0, 0, *last_extents])
+        result.dtype = dtype
+        return result
+
+    def _run(
+        self,
+        result: ir.Value,
+        write: Callable[[Nodes], list[ir.Value]],
+        feed: dict[ir.Value, np.ndarray],
+        numbers: list[ir.Value],
+        run: Observation,
+    ) -> list[np.ndarray]:
+        """What the graph makes of `feed` today, and then the operands that would take its place."""
+        steps = nodes_between([*feed, *numbers], [result])
+        known = {*feed, *run.contents, *(value for step in steps for value in step.outputs)}
+        if any(value not in known and constant_of(value) is None for step in steps for value in inputs_of(step)):
+            raise Unsupported("the way in which its tensors are cut or reshaped depends on the data")
+        nodes = Nodes()
+        try:
+            operands = write(nodes)
+            return self.probe.run_nodes([*steps, *nodes.nodes], feed, [result, *operands], run)
+        finally:
+            nodes.discard()
+
+    def _commit(self, positions: list[int], write: Callable[[Nodes], list[ir.Value]], **attributes: Any) -> None:
+        nodes = Nodes()
+        self.node.resize_inputs(max(len(self.node.inputs), positions[-1] + 1))
+        for position, operand in zip(positions, write(nodes), strict=True):
+            self.node.replace_input_with(position, operand)
+        self.node.prepend(nodes.nodes)
+        set_attributes(self.node, **attributes)
+
+
+def _is_close(actual: np.ndarray, expected: np.ndarray) -> bool:
+    return actual.shape == expected.shape and actual.size > 0 and np.allclose(actual, expected, _TOLERANCE, _TOLERANCE)
