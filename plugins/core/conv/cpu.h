@@ -1,7 +1,6 @@
 #pragma once
 
 #include <memory>
-#include <new>
 
 #include "core/conv/matmul.h"
 #include "core/conv/problem.h"
@@ -9,17 +8,9 @@
 
 namespace dk {
 
-constexpr std::align_val_t kCacheLine{64};
+using FloatBuffer = std::unique_ptr<float[]>;
 
-struct FreeFloats {
-  void operator()(float* data) const { operator delete(data, kCacheLine); }
-};
-
-using FloatBuffer = std::unique_ptr<float[], FreeFloats>;
-
-inline FloatBuffer float_buffer(int64_t size) {
-  return FloatBuffer(static_cast<float*>(operator new(size * sizeof(float), kCacheLine)));
-}
+inline FloatBuffer float_buffer(int64_t size) { return std::make_unique_for_overwrite<float[]>(size); }
 
 // The tensor as dense channels-last floats: itself, or else a copy in `packed`.
 template <class T>
@@ -63,122 +54,43 @@ DK_VECTORIZED void gather_row(const ConvProblem& problem, const Source& source, 
     }
 }
 
-// Takes up to kPanel of `count` numbers that lie `step` apart, and pads them with zeros.
-template <class T>
-DK_INLINE void fill_panel_row(const T* first, int64_t step, int64_t count, float* row) {
-  for (int64_t lane = 0; lane < kPanel; ++lane) row[lane] = lane < count ? float(first[lane * step]) : 0;
-}
-
-// Computes the output pixels pixel_index(0) to pixel_index(count - 1). Of the samples and the weights, the product
-// reads one as it lies, and the other is turned into panels once.
-template <class T, class Source, class PixelIndex>
-class CpuConvolution {
- public:
-  CpuConvolution(const ConvProblem& problem, const Source& source, int64_t count, PixelIndex pixel_index,
-                 const dk_thread_pool& pool)
-      : problem(problem), source(source), count(count), pixel_index(pixel_index), pool(pool) {}
-
-  void with_weight_panels() const {
-    constexpr int64_t kRows = 96;
-    const Tensor& weight = problem.weight;
-    const int64_t panels = ceil_div(outputs, kPanel);
-    const FloatBuffer packed = float_buffer(problem.groups * panels * depth * kPanel);
-    parallel_for(pool, problem.groups * panels, grain_for(depth * kPanel), [&](int64_t begin, int64_t end) {
-      float* row = packed.get() + begin * depth * kPanel;
-      for (int64_t panel = begin; panel < end; ++panel) {
-        const int64_t first = panel % panels * kPanel, channel = panel / panels * outputs + first;
-        for (int64_t tap = 0; tap < taps; ++tap) {
-          const T* from = weight.as<T>() + weight.at(channel, 0, tap / weight.shape[3], tap % weight.shape[3]);
-          for (int64_t c = 0; c < inputs; ++c, row += kPanel)
-            fill_panel_row(from + c * weight.strides[1], weight.strides[0], outputs - first, row);
-        }
-      }
-    });
-    parallel_for(pool, count, kRows, [&](int64_t begin, int64_t end) {
-      const FloatBuffer samples = float_buffer((end - begin) * depth);
-      std::vector<int64_t> offsets(end - begin);
-      for (int group = 0; group < problem.groups; ++group) {
-        gather(begin, end, group, samples.get(), offsets.data());
-        const auto sums = multiply(samples.get(), end - begin, packed.get() + group * panels * depth * kPanel, panels);
-        store(sums, 1, panels * kPanel, group * outputs, outputs, offsets);
-      }
-    });
-  }
-
-  // For few pixels. Threads share out the output channels, and the samples take the order of row-major weights.
-  void with_sample_panels() const {
-    constexpr int64_t kRows = 48;
-    const Tensor& given = problem.weight;
-    const bool by_channel = given.dtype == DK_FLOAT32 && given.has_stride(3, 1) &&
-                            given.has_stride(2, given.shape[3]) && given.has_stride(1, taps) &&
-                            given.has_stride(0, depth);
-    FloatBuffer weight_copy;
-    const float* weight = by_channel ? given.as<float>() : channels_last<T>(given, weight_copy, pool);
-    const int64_t panels = ceil_div(count, kPanel);
-    const FloatBuffer packed = float_buffer(panels * depth * kPanel);
-    std::vector<int64_t> offsets(count);
-    for (int group = 0; group < problem.groups; ++group) {
-      parallel_for(pool, count, kPanel, [&](int64_t begin, int64_t end) {
-        const FloatBuffer samples = float_buffer((end - begin) * depth);
-        gather(begin, end, group, samples.get(), &offsets[begin]);
-        float* panel = packed.get() + begin * depth;
-        for (int64_t tap = 0; tap < taps; ++tap)
-          for (int64_t c = 0; c < inputs; ++c) {
-            const int64_t from = tap * inputs + c, to = by_channel ? c * taps + tap : from;
-            fill_panel_row(&samples[from], depth, end - begin, panel + to * kPanel);
-          }
-      });
-      parallel_for(pool, outputs, kRows, [&](int64_t begin, int64_t end) {
-        const int64_t first = group * outputs + begin;
-        const auto sums = multiply(weight + first * depth, end - begin, packed.get(), panels);
-        store(sums, panels * kPanel, 1, first, end - begin, offsets);
-      });
-    }
-  }
-
- private:
-  // Writes the rows of a run of pixels, and their offsets in the output.
-  void gather(int64_t begin, int64_t end, int group, float* rows, int64_t* offsets) const {
-    for (int64_t index = begin; index < end; ++index, rows += depth) {
-      const OutputPixel pixel = problem.output_pixel(pixel_index(index));
-      *offsets++ = problem.output_offset(pixel);
-      gather_row<T>(problem, source, x, pixel, group, rows);
-    }
-  }
-
-  std::vector<float> multiply(const float* left, int64_t rows, const float* right, int64_t panels) const {
-    std::vector<float> sums(rows * panels * kPanel);
-    fastest_matmul()({left, right, sums.data(), rows, panels, depth});
-    return sums;
-  }
-
-  void store(const std::vector<float>& sums, int64_t channel_step, int64_t pixel_step, int64_t first_channel,
-             int64_t channels, const std::vector<int64_t>& offsets) const {
-    for (int64_t c = 0; c < channels; ++c) {
-      const float bias = problem.bias.present() ? float(problem.bias.as<T>()[first_channel + c]) : 0;
-      T* output = problem.output.as<T>() + (first_channel + c) * problem.output.strides[1];
-      for (size_t pixel = 0; pixel < offsets.size(); ++pixel)
-        output[offsets[pixel]] = T(problem.activate(sums[c * channel_step + pixel * pixel_step] + bias));
-    }
-  }
-
-  const ConvProblem& problem;
-  const Source& source;
-  const int64_t count;
-  const PixelIndex pixel_index;
-  const dk_thread_pool& pool;
-  const int64_t taps = problem.window.taps(), inputs = problem.group_inputs(), depth = taps * inputs;
-  const int64_t outputs = problem.group_outputs();
-  FloatBuffer x_copy;
-  const float* const x = channels_last<T>(problem.x, x_copy, pool);
-};
-
+// Computes the output pixels pixel_index(0) to pixel_index(count - 1).
 template <class T, class Source, class PixelIndex>
 void conv_cpu(const ConvProblem& problem, const Source& source, int64_t count, PixelIndex pixel_index,
               const dk_thread_pool& pool) {
   if (count == 0) return;
-  const CpuConvolution<T, Source, PixelIndex> convolution(problem, source, count, pixel_index, pool);
-  count <= problem.group_outputs() ? convolution.with_sample_panels() : convolution.with_weight_panels();
+  constexpr int64_t kRows = 144, kSharedColumns = 64;
+  FloatBuffer x_copy, weight_copy;
+  const float *x = channels_last<T>(problem.x, x_copy, pool),
+              *weight = channels_last<T>(problem.weight, weight_copy, pool);
+  const int64_t depth = int64_t{problem.window.taps()} * problem.group_inputs(), columns = problem.group_outputs();
+  // A small map has too few tiles for the threads, so they share out its output channels instead.
+  const bool is_small = count <= 2 * kRows;
+  const dk_thread_pool one_thread{nullptr, nullptr, 1};
+  parallel_for(is_small ? one_thread : pool, count, kRows, [&](int64_t begin, int64_t end) {
+    const int64_t rows = end - begin;
+    const FloatBuffer samples = float_buffer(rows * depth), product = float_buffer(rows * columns);
+    int64_t offsets[kRows];
+    for (int group = 0; group < problem.groups; ++group) {
+      for (int64_t row = 0; row < rows; ++row) {
+        const OutputPixel pixel = problem.output_pixel(pixel_index(begin + row));
+        offsets[row] = problem.output_offset(pixel);
+        gather_row<T>(problem, source, x, pixel, group, samples.get() + row * depth);
+      }
+      parallel_for(is_small ? pool : one_thread, columns, is_small ? kSharedColumns : columns,
+                   [&](int64_t first, int64_t last) {
+                     fastest_matmul()(weight + (group * columns + first) * depth, samples.get(),
+                                      product.get() + first * rows, last - first, rows, depth);
+                     for (int64_t column = first; column < last; ++column) {
+                       const int64_t channel = group * columns + column;
+                       const float bias = problem.bias.present() ? float(problem.bias.as<T>()[channel]) : 0;
+                       T* output = problem.output.as<T>() + channel * problem.output.strides[1];
+                       for (int64_t row = 0; row < rows; ++row)
+                         output[offsets[row]] = T(problem.activate(product[column * rows + row] + bias));
+                     }
+                   });
+    }
+  });
 }
 
 }  // namespace dk

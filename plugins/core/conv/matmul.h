@@ -4,16 +4,9 @@
 
 namespace dk {
 
-constexpr int64_t kPanel = 16;  // columns, which fill a cache line
-
-// sums [rows, panels * kPanel] += left [rows, depth] times right, which is stored as [panels, depth, kPanel].
-struct Product {
-  const float *left, *right;
-  float* sums;
-  int64_t rows, panels, depth;
-};
-
-using Matmul = void(const Product& job);
+// product [rows, columns] = left [rows, depth] times the transpose of right [columns, depth], all row-major.
+using Matmul = void(const float* left, const float* right, float* product, int64_t rows, int64_t columns,
+                    int64_t depth);
 
 // CMake compiles matmul.cpp once under each of these names.
 Matmul matmul_baseline, matmul_avx2, matmul_avx512;
