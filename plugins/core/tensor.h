@@ -55,6 +55,13 @@ struct Tensor : dk_tensor {
   // The stride of an axis of extent 1 means nothing, and frameworks fill it in as they like.
   bool has_stride(int axis, int64_t stride) const { return shape[axis] <= 1 || strides[axis] == stride; }
 
+  bool is_row_major() const {
+    int64_t stride = 1;
+    for (int axis = rank; axis-- > 0; stride *= shape[axis])
+      if (!has_stride(axis, stride)) return false;
+    return true;
+  }
+
   // For [N, C, H, W]: whether pixels follow one another `pitch` elements apart, each with its channels side by side.
   bool is_channels_last(int64_t pitch) const {
     return has_stride(1, 1) && has_stride(3, pitch) && has_stride(2, shape[3] * pitch) &&

@@ -14,7 +14,7 @@ __global__ void __launch_bounds__(kFinishThreads)
     finish_kernel(const __grid_constant__ ConvProblem problem, const __grid_constant__ ConvPlan plan,
                   const __grid_constant__ Source source, const Tiling tiling) {
   // Only the first blocks find room beside the product's.
-  const unsigned early_blocks = min(gridDim.x, tiling.resident_blocks);
+  const unsigned early_blocks = min(gridDim.x, 2 * tiling.resident_blocks);
   if constexpr (Source::kSkipsRows)
     if (blockIdx.x < early_blocks) source.template clear_skipped_rows<T>(problem, plan, early_blocks);
   const int tile_size = tiling.rows * tiling.columns, tile_blocks = tile_size / kOctet / kFinishThreads;

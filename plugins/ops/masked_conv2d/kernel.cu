@@ -16,13 +16,19 @@ struct SelectedPixels : MaskedSource {
   static constexpr bool kSkipsRows = true;
   int span_length, spans;
   int *counts, *lists;
+  // A row-major output has a pixel's channels far apart. It is cleared whole, in vectors, before the product.
+  int64_t vectors_to_clear = 0;
 
   SelectedPixels(const MaskedSource& source, const ConvProblem& problem, Workspace& workspace)
       : MaskedSource(source),
         span_length(round_up(int(ceil_div(problem.output_pixels(), kMaxSpans)), kConvThreads)),
         spans(int(ceil_div(problem.output_pixels(), span_length))),
         counts(workspace.take<int>(kMaxSpans)),
-        lists(workspace.take<int>(problem.output_pixels())) {}
+        lists(workspace.take<int>(problem.output_pixels())) {
+    const int64_t bytes = problem.output.size() * element_size(problem.output.dtype);
+    if (problem.aligned && problem.output.is_row_major() && bytes % kVectorBytes == 0)
+      vectors_to_clear = bytes / kVectorBytes;
+  }
 
   struct Shared {
     int first_rows[kMaxSpans];
@@ -48,6 +54,7 @@ struct SelectedPixels : MaskedSource {
   template <class T>
   __device__ __forceinline__ void clear_skipped_rows(const ConvProblem& problem, const ConvPlan& plan,
                                                      int blocks) const {
+    if (vectors_to_clear) return;
     const int pixels = int(problem.output_pixels()), channels = int(problem.output.shape[1]),
               octets = ceil_div(channels, kOctet);
     for (int first = blockIdx.x * 32; first < pixels; first += blocks * 32) {
@@ -79,6 +86,8 @@ __global__ void __launch_bounds__(kConvThreads)
     __syncthreads();
   }
   if (threadIdx.x == 0) source.counts[blockIdx.x] = listed;
+  for (int64_t i = blockIdx.x * kConvThreads + threadIdx.x; i < source.vectors_to_clear; i += gridDim.x * kConvThreads)
+    problem.output.as<uint4>()[i] = {};
   wait_for_previous_kernel();  // the product waits for this kernel alone, and needs the packed operands too
 }
 
