@@ -151,7 +151,7 @@ def test_training_model_is_exported_for_inference_and_left_as_found(dynamo, tmp_
     assert [module.training for module in model.modules()] == modes
     assert all(torch.equal(tensor, state[key]) for key, tensor in model.state_dict().items())
     assert list(tmp_path.iterdir()) == [path]
-    assert [len(node.inputs) for node in our_nodes(path)] == [5, 3]
+    assert [(len(node.inputs), node.attributes["packed_mask"].value) for node in our_nodes(path)] == [(3, 1), (3, 0)]
     assert all(value is not None for node in our_nodes(path) for value in node.inputs)
     assert_runs_like(model.cpu().eval(), path, torch.rand(3, 3, 13, 6))
 

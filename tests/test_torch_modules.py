@@ -119,7 +119,12 @@ def test_attention_loads_and_matches_the_module_of_transformers(kind, components
     query, references, value, shapes, starts, padding = inputs = attention_inputs(components)
     tables = {"spatial_shapes": shapes, "spatial_shapes_list": PYRAMID, "level_start_index": starts}
     expected = theirs(query, ~padding, value, reference_points=references, **tables)[0]
-    assert_accurate(ours(*inputs), expected)
+    actual = ours(*inputs)
+    assert_accurate(actual, expected)
+    for output in (actual, expected):
+        output.square().sum().backward()
+    for name, parameter in ours.named_parameters():
+        assert_accurate(parameter.grad, theirs.get_parameter(name).grad)
 
 
 def test_new_attention_looks_around_in_all_directions():
@@ -149,6 +154,16 @@ def test_attention_with_list_tables_can_be_captured():
     value.neg_()
     graph.replay()
     assert_accurate(output, module(query, references, value, *tables))
+
+
+@pytest.mark.parametrize("kind", [nn.DeformConv2dPack, nn.ModulatedDeformConv2dPack, nn.MaskedConv2d])
+def test_a_convolutions_weight_stays_channels_last_and_its_result_follows_the_input(kind):
+    module = kind(8, 6, (3, 2))
+    checkpoint = {name: torch.randn(tensor.shape) for name, tensor in module.state_dict().items()}
+    module.load_state_dict(checkpoint)
+    assert torch.equal(module.weight, checkpoint["weight"])
+    assert copy.deepcopy(module).half().weight.is_contiguous(memory_format=torch.channels_last)
+    assert module(torch.randn(2, 8, 5, 5)).is_contiguous()
 
 
 WINDOW = {"stride": (2, 1), "padding": (1, 2), "dilation": (1, 2), "groups": 2}

@@ -7,8 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from deformkit_torch.launch import device_table
-
 
 def as_pair(value: Any) -> tuple[Any, ...]:
     return tuple(value) if isinstance(value, (tuple, list)) else (value, value)
@@ -36,9 +34,3 @@ def as_tensor(table: Any) -> Tensor:
     if _holds_tensor(table):
         return torch.stack([as_tensor(entry) for entry in table])
     return _constant(torch.tensor, table) if torch.jit.is_tracing() else torch.tensor(table, device="cpu")
-
-
-def table_on(device: torch.device, table: Tensor) -> Tensor:
-    """The table on `device`. In eager mode a known table is not copied again, so the call can be captured."""
-    is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing() or type(table) is not Tensor
-    return device_table(table, device) if device.type == "cuda" and table.is_cpu and not is_traced else table.to(device)

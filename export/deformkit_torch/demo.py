@@ -5,11 +5,13 @@ from torch import Tensor, nn
 
 from deformkit.files import PathLike
 from deformkit_torch import nn as layers
+from deformkit_torch import ops
 from deformkit_torch.loading import Shape, export_for_shapes
 
 PROFILE: dict[str, tuple[Shape, Shape, Shape]] = {"image": ((1, 3, 32, 32), (2, 3, 64, 80), (4, 3, 96, 96))}
 
 _CHANNELS, _STRIDE, _FRAMES, _QUERIES, _MASK_SIZE = 32, 4, 4, 12, (4, 5)
+_HEADS, _FLASH_WIDTH = 2, 3 * 2 * 4  # x, y and a logit for two levels of four points
 
 
 class DemoModel(nn.Module):
@@ -29,8 +31,8 @@ class DemoModel(nn.Module):
         self.psa_mask = layers.PSAMask("collect", _MASK_SIZE)
         self.queries = nn.Parameter(torch.randn(1, _QUERIES, _CHANNELS))
         self.boxes = nn.Parameter(torch.rand(1, _QUERIES, 1, 4))
-        self.attention = layers.MSDeformAttn(_CHANNELS, n_levels=2, n_heads=2)
-        self.flash_attention = layers.FlashDeformAttn(_CHANNELS, n_levels=2, n_heads=2)
+        self.attention = layers.MSDeformAttn(_CHANNELS, n_levels=2, n_heads=_HEADS)
+        self.flash_points = nn.Linear(_CHANNELS, _HEADS * _FLASH_WIDTH)
         # New layers predict no offsets, and a check of those would prove little.
         for parameter in self.parameters():
             if not parameter.any():
@@ -54,8 +56,10 @@ class DemoModel(nn.Module):
         pyramid = torch.cat([tokens, coarse.flatten(2).transpose(1, 2)], 1)
         levels = [(height, width), (coarse.shape[2], coarse.shape[3])], [0, height * width]
         queries = self.queries.expand(batch, -1, -1)
-        for attention in (self.attention, self.flash_attention):
-            queries = queries + attention(queries, self.boxes, pyramid, *levels)
+        queries = queries + self.attention(queries, self.boxes, pyramid, *levels)
+        points = self.flash_points(queries).sigmoid().reshape(batch, _QUERIES, _HEADS, _FLASH_WIDTH)
+        values = pyramid.reshape(batch, -1, _HEADS, _CHANNELS // _HEADS)
+        queries = queries + ops.flash_deform_attn(values, *levels, points)
         return {"features": features, "states": queries}
 
 

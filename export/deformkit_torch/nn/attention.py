@@ -7,12 +7,11 @@ from torch import Tensor, nn
 
 from deformkit.errors import InputError
 from deformkit_torch import ops
-from deformkit_torch.arguments import as_tensor, fixed_extent, table_on
 from deformkit_torch.nn.initialisation import projection, zeroed
 
 
 class MSDeformAttn(nn.Module):
-    """Deformable DETR's attention. Sampling locations are formed in fp32, whatever the model's type."""
+    """Deformable DETR's attention. The kernel forms the locations and the softmax, in fp32 in any model."""
 
     def __init__(self, d_model: int = 256, n_levels: int = 4, n_heads: int = 8, n_points: int = 4) -> None:
         super().__init__()
@@ -56,33 +55,25 @@ class MSDeformAttn(nn.Module):
             value = value.masked_fill(input_padding_mask.unsqueeze(2), 0.0)
         value = value.reshape(*value.shape[:2], self.n_heads, self.d_model // self.n_heads)
 
-        heads = (*query.shape[:2], self.n_heads)
-        dtype = torch.promote_types(query.dtype, torch.float32)
-        logits = self.attention_weights(query).reshape(*heads, self.n_levels * self.n_points).to(dtype)
-        offsets = self.sampling_offsets(query).reshape(*heads, self.n_levels, self.n_points, 2).to(dtype)
-        anchors = reference_points.to(dtype).unsqueeze(2).unsqueeze(4)
-        shapes = as_tensor(input_spatial_shapes)
-        components = fixed_extent(reference_points, -1)
-        if components == 2:
-            heights, widths = table_on(offsets.device, shapes).to(dtype).unbind(1)
-            locations = anchors + offsets / torch.stack([widths, heights], 1).unsqueeze(1)
-        elif components == 4:
-            locations = anchors[..., :2] + offsets * (anchors[..., 2:] * (0.5 / self.n_points))
-        else:
-            raise InputError(f"{type(self).__name__}: reference_points must end in 2 or 4 values, but got {components}")
-        return self.output_proj(self._attend(value, shapes, input_level_start_index, locations, logits))
-
-    def _attend(self, value: Tensor, shapes: Tensor, starts: ops.Table, locations: Tensor, logits: Tensor) -> Tensor:
-        points = locations.reshape(*logits.shape, 2)
-        return ops.ms_deform_attn(value, shapes, starts, points, logits.softmax(3), points_per_level=self.n_points)
+        batch, queries, _ = query.shape
+        points = (batch, queries, self.n_heads, self.n_levels * self.n_points)
+        if reference_points.dtype != value.dtype:
+            reference_points = reference_points.to(torch.promote_types(value.dtype, torch.float32))
+        attended = ops.ms_deform_attn(
+            value,
+            input_spatial_shapes,
+            input_level_start_index,
+            self.sampling_offsets(query).reshape(*points, 2),
+            self.attention_weights(query).reshape(points),
+            points_per_level=self.n_points,
+            reference_points=reference_points.expand(batch, queries, *reference_points.shape[2:]),
+            softmax=True,
+        )
+        return self.output_proj(attended)
 
 
 class FlashDeformAttn(MSDeformAttn):
-    """The same attention and parameters, with the softmax inside the kernel.
+    """The same attention and parameters, under the name that DCNv4's repository gives it.
 
     Upstream's module rounds the sampling locations to fp16, even in an fp32 model. This one does not.
     """
-
-    def _attend(self, value: Tensor, shapes: Tensor, starts: ops.Table, locations: Tensor, logits: Tensor) -> Tensor:
-        points = locations.reshape(*logits.shape[:3], 2 * self.n_levels * self.n_points)
-        return ops.flash_deform_attn(value, shapes, starts, torch.cat([points, logits], 3), K=self.n_points)

@@ -11,6 +11,11 @@ from deformkit_torch.arguments import as_pair
 from deformkit_torch.nn.initialisation import zeroed
 
 
+def _channels_last(weight: Tensor) -> nn.Parameter:
+    """The same shape and numbers, stored in the order that the kernels read, so that no call has to repack them."""
+    return nn.Parameter(weight.detach().contiguous(memory_format=torch.channels_last))
+
+
 class _DeformableConvolution(nn.Module):
     has_bias_by_default: bool
 
@@ -43,8 +48,8 @@ class _DeformableConvolution(nn.Module):
                 f"{type(self).__name__}: groups ({groups}) must be a positive divisor of in_channels ({in_channels}) "
                 f"and out_channels ({out_channels}), and deform_groups ({self.deform_groups}) must be positive"
             )
-        self.weight = nn.Parameter(torch.empty(out_channels, in_channels // groups, *self.kernel_size))
-        nn.init.kaiming_uniform_(self.weight, nonlinearity="relu")
+        weight = torch.empty(out_channels, in_channels // groups, *self.kernel_size)
+        self.weight = _channels_last(nn.init.kaiming_uniform_(weight, nonlinearity="relu"))
         has_bias = self.has_bias_by_default if bias is None else bias
         self.bias = nn.Parameter(torch.zeros(out_channels)) if has_bias else None
 
@@ -53,8 +58,9 @@ class _DeformableConvolution(nn.Module):
         text = ", ".join(f"{name}={getattr(self, name)}" for name in settings)
         return f"{self.in_channels}, {self.out_channels}, {text}, bias={self.bias is not None}"
 
-    def _convolve(self, x: Tensor, offset: Tensor, mask: Tensor | None) -> Tensor:
-        return ops.deform_conv2d(x, offset, self.weight, self.bias, self.stride, self.padding, self.dilation, mask)
+    def _convolve(self, x: Tensor, offset: Tensor, mask: Tensor | None, packed_mask: bool = False) -> Tensor:
+        window = self.stride, self.padding, self.dilation
+        return ops.deform_conv2d(x, offset, self.weight, self.bias, *window, mask, packed_mask=packed_mask)
 
     @property
     def _points(self) -> int:
@@ -102,16 +108,21 @@ class ModulatedDeformConv2dPack(ModulatedDeformConv2d):
         self.conv_offset = self._offset_layer(3)
 
     def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
-        offset, logits = self.conv_offset(x).split([2 * self._points, self._points], 1)
-        return self._convolve(x, offset, logits.sigmoid())
+        return self._convolve(x, self.conv_offset(x), None, packed_mask=True)
 
 
 class MaskedConv2d(nn.Conv2d):
     """A convolution that computes only the output pixels which a mask selects, or all of them without one."""
 
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.weight = _channels_last(self.weight)
+
     def forward(self, input: Tensor, mask: Tensor | None = None) -> Tensor:
         if mask is None:
-            return super().forward(input)
+            # A channels-last weight would make torch's result channels last, whatever the input is.
+            weight = self.weight.contiguous() if input.is_contiguous() else self.weight
+            return self._conv_forward(input, weight, self.bias)
         if isinstance(self.padding, str) or self.padding_mode != "zeros":
             raise InputError("MaskedConv2d: with a mask, padding must be given in pixels and padding_mode be 'zeros'")
         return ops.masked_conv2d(input, mask, self.weight, self.bias, self.stride, self.padding, self.dilation)
