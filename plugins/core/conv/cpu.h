@@ -60,22 +60,30 @@ void conv_cpu(const ConvProblem& problem, const Source& source, int64_t count, P
               const dk_thread_pool& pool) {
   if (count == 0) return;
   constexpr int64_t kRows = 144, kSharedColumns = 64;
+  // With few pixels, it is cheaper to put the samples in a row-major weight's order than the weight in theirs.
+  const bool by_channel =
+      count < problem.group_outputs() && problem.weight.dtype == DK_FLOAT32 && problem.weight.is_row_major();
   FloatBuffer x_copy, weight_copy;
-  const float *x = channels_last<T>(problem.x, x_copy, pool),
-              *weight = channels_last<T>(problem.weight, weight_copy, pool);
-  const int64_t depth = int64_t{problem.window.taps()} * problem.group_inputs(), columns = problem.group_outputs();
+  const float* x = channels_last<T>(problem.x, x_copy, pool);
+  const float* weight = by_channel ? problem.weight.as<float>() : channels_last<T>(problem.weight, weight_copy, pool);
+  const int64_t taps = problem.window.taps(), inputs = problem.group_inputs();
+  const int64_t depth = taps * inputs, columns = problem.group_outputs();
   // A small map has too few tiles for the threads, so they share out its output channels instead.
   const bool is_small = count <= 2 * kRows;
   const dk_thread_pool one_thread{nullptr, nullptr, 1};
   parallel_for(is_small ? one_thread : pool, count, kRows, [&](int64_t begin, int64_t end) {
     const int64_t rows = end - begin;
     const FloatBuffer samples = float_buffer(rows * depth), product = float_buffer(rows * columns);
+    std::vector<float> by_tap(by_channel ? depth : 0);
     int64_t offsets[kRows];
     for (int group = 0; group < problem.groups; ++group) {
       for (int64_t row = 0; row < rows; ++row) {
         const OutputPixel pixel = problem.output_pixel(pixel_index(begin + row));
         offsets[row] = problem.output_offset(pixel);
-        gather_row<T>(problem, source, x, pixel, group, samples.get() + row * depth);
+        float* line = samples.get() + row * depth;
+        gather_row<T>(problem, source, x, pixel, group, by_channel ? by_tap.data() : line);
+        for (int64_t c = 0; by_channel && c < inputs; ++c)
+          for (int64_t tap = 0; tap < taps; ++tap) line[c * taps + tap] = by_tap[tap * inputs + c];
       }
       parallel_for(is_small ? pool : one_thread, columns, is_small ? kSharedColumns : columns,
                    [&](int64_t first, int64_t last) {
