@@ -100,9 +100,8 @@ class ConvBlock {
     const unsigned channel_bytes = plan.reduction.taps.value * plan.weight.pitch;
     const char* from = opaque(plan.weight.data + uint64_t{place.first_channel + team} * channel_bytes +
                               (column.tap * plan.weight.pitch + column.byte));
-    // Packed float weights alternate high and low parts.
-    char* to =
-        shared.weights[unsigned(step) % kStages] + swizzled(team, sizeof(T) == 4 ? lane / 2 + lane % 2 * 4 : lane);
+
+    char* to = shared.weights[unsigned(step) % kStages] + swizzled(team, lane);
     const int remaining = column.live ? place.channels - int(team) : 0;
 #pragma unroll
     for (int line = 0; line < kColumns; line += Tile::kTeams)

@@ -37,7 +37,7 @@ struct ConvTactic {
     const int64_t count = tiles(layout, row_count);
     const int splits = split_count(count, plan.reduction.steps, layout.resident_blocks);
     const double per_row = Source::kCorners == 4 ? 8 : 5,
-                 per_column = (problem.x.dtype == DK_FLOAT32 ? 6 : 3) + rows / 128;
+                 per_column = (problem.x.dtype == DK_FLOAT32 ? 4 : 3) + rows / 128;
     const double step = 300.0 / blocks_per_processor + rows * per_row + columns * per_column;
     const double block = step * ceil_div(plan.reduction.steps, splits) + 8000.0 / blocks_per_processor +
                          rows * columns / (splits > 1 ? 2 : 8);

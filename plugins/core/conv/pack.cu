@@ -48,9 +48,16 @@ __device__ __forceinline__ void pack_block(const PackJob& job, unsigned block, i
     Octet octet;
 #pragma unroll
     for (int i = 0; i < kOctet; ++i) octet[i] = values[part][i];
-    if constexpr (sizeof(Element) == 4)
-      if (job.splits_floats) octet = as_bits<Octet>(split_floats(octet));
-    if (first_octet + 2 * part < job.octets) to[2 * part] = octet;
+    if (first_octet + 2 * part >= job.octets) break;
+    if constexpr (sizeof(Element) == 4) {
+      if (job.splits_floats) {  // two neighbouring octets keep their high parts together, and then their low parts
+        const auto [high, low] = split_floats(octet);
+        auto* vectors = reinterpret_cast<uint4*>(to + 2 * part) - first_octet % 2;
+        vectors[0] = as_bits<uint4>(high), vectors[2] = as_bits<uint4>(low);
+        continue;
+      }
+    }
+    to[2 * part] = octet;
   }
 }
 
@@ -88,7 +95,8 @@ bool pack_operands(const ConvProblem& problem, const ConvPlan& plan, const Launc
   const int channels = plan.reduction.segment_channels;
   if (blocks)
     launch_kernel(problem.x.dtype == DK_FLOAT32 ? pack_kernel<float> : pack_kernel<uint16_t>, {blocks, kThreads},
-                  launch.stream, weight, x, channels, Divisor(ceil_div(channels, kOctet)));
+                  launch.stream, weight, x, channels,
+                  Divisor(round_up(channels, channel_multiple(problem.x.dtype)) / kOctet));
   return blocks;
 }
 

@@ -17,15 +17,15 @@ int64_t pixel_pitch(const Tensor& tensor) {
 }  // namespace
 
 ConvPlan::ConvPlan(const ConvProblem& problem, Workspace& workspace) : reduction(problem) {
-  const bool whole_octets = problem.aligned && reduction.segment_channels % kOctet == 0;
+  const bool needs_no_padding = problem.aligned && reduction.segment_channels % channel_multiple(problem.x.dtype) == 0;
   const auto list = [&](const Tensor& tensor, bool packs, int64_t vectors) -> PixelList {
     if (!packs) return {tensor.as<char>(), unsigned(pixel_pitch(tensor))};
     // One pixel at least, because samples outside an empty plane still read pixel 0.
     const int64_t pixels = std::max<int64_t>(1, tensor.shape[0] * tensor.shape[2] * tensor.shape[3]);
     return {workspace.take<char>(pixels * vectors * kVectorBytes), unsigned(vectors * kVectorBytes)};
   };
-  packs_x = !whole_octets || !pixel_pitch(problem.x) || problem.x.size() == 0;
-  packs_weight = !whole_octets || !pixel_pitch(problem.weight) ||
+  packs_x = !needs_no_padding || !pixel_pitch(problem.x) || problem.x.size() == 0;
+  packs_weight = !needs_no_padding || !pixel_pitch(problem.weight) ||
                  pixel_pitch(problem.weight) * problem.window.taps() > INT32_MAX || problem.weight.dtype == DK_FLOAT32;
   x = list(problem.x, packs_x, int64_t{problem.groups} * reduction.group_vectors());
   weight = list(problem.weight, packs_weight, reduction.group_vectors());

@@ -11,7 +11,10 @@ namespace dk {
 constexpr int kVectorBytes = 16, kStepVectors = 8, kStepBytes = kVectorBytes * kStepVectors;
 constexpr int kOctet = 8;  // channels
 
-// A segment is a run of channels with one weight group and one offset group, padded to whole octets. It is cut into
+// Floats go 16 at a time: a block of the product for their high parts, and one for their low parts.
+DK_INLINE constexpr int channel_multiple(int dtype) { return dtype == DK_FLOAT32 ? 2 * kOctet : kOctet; }
+
+// A segment is a run of channels with one weight group and one offset group, padded to that multiple. It is cut into
 // chunks, a unit is one chunk at one tap, and each step of the product takes as many units as fill a cache line. Taps
 // go fastest, so that the pixels of a chunk stay in L1.
 struct Reduction {
@@ -23,7 +26,8 @@ struct Reduction {
   explicit Reduction(const ConvProblem& problem) {
     const int per_offset_group = int(problem.x.shape[1]) / problem.offset_groups;
     segment_channels = std::max(1, std::gcd(problem.group_inputs(), per_offset_group));
-    segment_vectors = round_up(segment_channels, kOctet) * element_size(problem.x.dtype) / kVectorBytes;
+    segment_vectors =
+        round_up(segment_channels, channel_multiple(problem.x.dtype)) * element_size(problem.x.dtype) / kVectorBytes;
     segments = problem.group_inputs() / segment_channels;
     // Wide units read whole lines, and are worth a third more arithmetic on zeros.
     unit_vectors_log2 = 3;

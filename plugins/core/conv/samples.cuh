@@ -87,9 +87,10 @@ class SampleGatherer {
 #pragma unroll
       for (unsigned& word : words.values) word &= reads.masks[i];
       if constexpr (sizeof(T) == 4) {
+        const unsigned vector = column / 4 * 4 + column / 2 % 2;
         const auto [high, low] = split_floats(as_bits<Vector>(words));
-        *reinterpret_cast<uint2*>(tile + swizzled(row, column / 2) + column % 2 * 8) = as_bits<uint2>(high);
-        *reinterpret_cast<uint2*>(tile + swizzled(row, column / 2 + 4) + column % 2 * 8) = as_bits<uint2>(low);
+        *reinterpret_cast<uint2*>(tile + swizzled(row, vector) + column % 2 * 8) = as_bits<uint2>(high);
+        *reinterpret_cast<uint2*>(tile + swizzled(row, vector + 2) + column % 2 * 8) = as_bits<uint2>(low);
       } else {
         *reinterpret_cast<uint4*>(tile + swizzled(row, column)) = as_bits<uint4>(words);
       }

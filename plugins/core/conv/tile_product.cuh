@@ -7,7 +7,7 @@
 
 namespace dk {
 
-// A row holds 64 halves, or the high and then the low parts of 32 floats.
+// A row holds 64 halves, or twice over the high and then the low parts of 16 floats.
 template <class ConvTile>
 class TileProduct {
   using T = typename ConvTile::T;
@@ -40,9 +40,9 @@ class TileProduct {
   template <class Multiply>
   __device__ __forceinline__ static void for_each_term(Multiply multiply) {
 #pragma unroll
-    for (int block = 0; block < (sizeof(T) == 4 ? 2 : 4); ++block) {
+    for (int block = 0; block < 4; block += sizeof(T) / 2) {
       multiply(block, block);
-      if constexpr (sizeof(T) == 4) multiply(block + 2, block), multiply(block, block + 2);
+      if constexpr (sizeof(T) == 4) multiply(block + 1, block), multiply(block, block + 1);
     }
   }
 
