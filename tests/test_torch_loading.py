@@ -86,7 +86,7 @@ def test_checkpoint_forms(wrap):
 
 
 def test_safetensors_checkpoint():
-    weights = {name: tensor.contiguous() for name, tensor in trained_weights().items()}
+    weights = trained_weights()
     pytest.importorskip("safetensors.torch").save_file(weights, "weights.safetensors")
     assert torch.equal(load_model("user_models:Head", "weights.safetensors").conv2.weight, weights["conv2.weight"])
 

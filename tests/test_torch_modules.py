@@ -156,16 +156,6 @@ def test_attention_with_list_tables_can_be_captured():
     assert_accurate(output, module(query, references, value, *tables))
 
 
-@pytest.mark.parametrize("kind", [nn.DeformConv2dPack, nn.ModulatedDeformConv2dPack, nn.MaskedConv2d])
-def test_a_convolutions_weight_stays_channels_last_and_its_result_follows_the_input(kind):
-    module = kind(8, 6, (3, 2))
-    checkpoint = {name: torch.randn(tensor.shape) for name, tensor in module.state_dict().items()}
-    module.load_state_dict(checkpoint)
-    assert torch.equal(module.weight, checkpoint["weight"])
-    assert copy.deepcopy(module).half().weight.is_contiguous(memory_format=torch.channels_last)
-    assert module(torch.randn(2, 8, 5, 5)).is_contiguous()
-
-
 WINDOW = {"stride": (2, 1), "padding": (1, 2), "dilation": (1, 2), "groups": 2}
 
 

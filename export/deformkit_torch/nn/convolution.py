@@ -11,11 +11,6 @@ from deformkit_torch.arguments import as_pair
 from deformkit_torch.nn.initialisation import zeroed
 
 
-def _channels_last(weight: Tensor) -> nn.Parameter:
-    """The same shape and numbers, stored in the order that the kernels read, so that no call has to repack them."""
-    return nn.Parameter(weight.detach().contiguous(memory_format=torch.channels_last))
-
-
 class _DeformableConvolution(nn.Module):
     has_bias_by_default: bool
 
@@ -49,7 +44,7 @@ class _DeformableConvolution(nn.Module):
                 f"and out_channels ({out_channels}), and deform_groups ({self.deform_groups}) must be positive"
             )
         weight = torch.empty(out_channels, in_channels // groups, *self.kernel_size)
-        self.weight = _channels_last(nn.init.kaiming_uniform_(weight, nonlinearity="relu"))
+        self.weight = nn.Parameter(nn.init.kaiming_uniform_(weight, nonlinearity="relu"))
         has_bias = self.has_bias_by_default if bias is None else bias
         self.bias = nn.Parameter(torch.zeros(out_channels)) if has_bias else None
 
@@ -114,15 +109,9 @@ class ModulatedDeformConv2dPack(ModulatedDeformConv2d):
 class MaskedConv2d(nn.Conv2d):
     """A convolution that computes only the output pixels which a mask selects, or all of them without one."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self.weight = _channels_last(self.weight)
-
     def forward(self, input: Tensor, mask: Tensor | None = None) -> Tensor:
         if mask is None:
-            # A channels-last weight would make torch's result channels last, whatever the input is.
-            weight = self.weight.contiguous() if input.is_contiguous() else self.weight
-            return self._conv_forward(input, weight, self.bias)
+            return super().forward(input)
         if isinstance(self.padding, str) or self.padding_mode != "zeros":
             raise InputError("MaskedConv2d: with a mask, padding must be given in pixels and padding_mode be 'zeros'")
         return ops.masked_conv2d(input, mask, self.weight, self.bias, self.stride, self.padding, self.dilation)
