@@ -11,7 +11,9 @@ import deformkit
 from cases import BASIC_CASES, CASES_BY_ID, FLOAT_DTYPES, case_id
 from deformkit import InputError, ort_adapter
 from deformkit.checking.compare import compare
+from deformkit.checking.inputs import generate, plan_samples
 from deformkit.checking.report import Stage, Status
+from deformkit.model_file import load_model
 from model_files import (
     DEFORMABLE_SHAPES,
     PLUGIN,
@@ -169,6 +171,16 @@ def test_integers_that_might_be_invalid_are_asked_for(tmp_path):
         deformkit.check(tmp_path / "m.onnx")
     with pytest.raises(InputError, match="'spatial_shapes' must be int64"):
         deformkit.check(tmp_path / "m.onnx", inputs={"spatial_shapes": np.full((4, 2), 2.5)})
+
+
+def test_a_pixel_mask_is_generated_without_padding(tmp_path):
+    masked = from_text("""g (float[2, 3] x, int64[2, 3] pixel_mask) => (float[2, 3] y) {
+        kept = Cast <to = 1> (pixel_mask)
+        y = Mul(x, kept)
+    }""")
+    source = load_model(save(masked, tmp_path / "m.onnx"))
+    (sample,) = plan_samples(source, [], {})
+    assert generate(source, sample, {})["pixel_mask"].tolist() == [[1] * 3] * 2
 
 
 def test_inputs_from_a_file(model, tmp_path):

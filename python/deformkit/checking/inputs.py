@@ -114,6 +114,8 @@ def _draw(value: ir.Value, shape: Shape, random: np.random.Generator) -> np.ndar
         array = random.integers(256, size=shape) * random.integers(2, size=shape)
     elif all(use and use.name == "shift" for use in uses):  # unlike a level table, any shift is valid
         array = random.integers(-_LARGEST_SHIFT, _LARGEST_SHIFT + 1, shape)
+    elif str(value.name).endswith("pixel_mask"):  # transformers' name for the pixels that are no padding
+        array = np.ones(shape)
     else:
         raise InputError(
             f"Input {value.name!r} holds integers, and random ones might not be valid for it. "

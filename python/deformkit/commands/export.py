@@ -2,10 +2,10 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import onnx
 
@@ -14,12 +14,16 @@ from deformkit.errors import MachineError
 from deformkit.model_file import load_model
 from deformkit.shapes import METADATA_KEY, Profile, as_profiles
 
+if TYPE_CHECKING:
+    from deformkit_torch.report import Report
+
 
 @dataclass(frozen=True)
 class ExportReport:
     model: str
     inputs: dict[str, str]  # each input's shape
     nodes: dict[str, int]  # how many of each deformkit operator
+    adoption: "Report | None" = None  # what was replaced, and where the file agreed with torch
 
     def as_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -27,7 +31,8 @@ class ExportReport:
     def __str__(self) -> str:
         inputs = ", ".join(f"{name} {shape}" for name, shape in self.inputs.items())
         nodes = ", ".join(f"{count} {name}" for name, count in self.nodes.items())
-        return f"Exported {self.model}\n  inputs: {inputs}\n  deformkit nodes: {nodes or 'none'}"
+        details = [f"inputs: {inputs}", f"deformkit nodes: {nodes or 'none'}", *str(self.adoption or "").splitlines()]
+        return "\n  ".join([f"Exported {self.model}", *details])
 
 
 def require_torch() -> None:
@@ -47,8 +52,8 @@ def export(
     require_torch()
     from deformkit_torch import export_source
 
-    export_source(source, Path(output), profile, None if checkpoint is None else Path(checkpoint))
-    return note_shapes(output, profile)
+    adoption = export_source(source, Path(output), profile, None if checkpoint is None else Path(checkpoint))
+    return replace(note_shapes(output, profile), adoption=adoption)
 
 
 def note_shapes(path: files.PathLike, profile: Profile) -> ExportReport:
