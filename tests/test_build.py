@@ -204,6 +204,7 @@ def test_ctrl_c_stops_the_build_and_keeps_the_old_engine(tmp_path, monkeypatch, 
 
     def interrupt_once(monitor, *args):
         if not interrupted:
+            time.sleep(0.5)  # until the main thread is waiting for the build
             interrupted.append(signal.pthread_kill(threading.main_thread().ident, signal.SIGINT))
             for _ in range(1000):
                 time.sleep(0 if monitor.cancelled else 0.01)

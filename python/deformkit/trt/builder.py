@@ -114,7 +114,8 @@ def _require_plugin_layers(source: ModelFile, network: Any) -> None:
     for layer in network:
         if layer.type == trt.LayerType.PLUGIN_V3:
             layer.__class__ = trt.IPluginV3Layer
-            core = layer.plugin.get_capability_interface(trt.PluginCapabilityType.CORE)
+            # Through C++: the bindings may hand back the shell of a deleted Python plugin that had the same address.
+            core = trt.IPluginV3.get_capability_interface(layer.plugin, trt.PluginCapabilityType.CORE)
             if core.plugin_namespace == PLUGIN_NAMESPACE:
                 missing[core.plugin_name] -= 1
     if +missing:
