@@ -1,4 +1,4 @@
-"""The shapes that the benchmarks time. HEADLINE has the published model shapes, and WIDE others that were not tuned to."""
+"""The shapes that the benchmarks time. HEADLINE has those that the kernels were tuned on, and WIDE others."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
