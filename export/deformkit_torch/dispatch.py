@@ -12,7 +12,7 @@ from torch.nn import Parameter
 from deformkit.errors import InputError
 from deformkit.operators import OPERATORS, Role
 from deformkit_torch import reference
-from deformkit_torch.launch import launch
+from deformkit_torch.launch import launch, launch_again
 from deformkit_torch.registration import TORCH_OPS, refuse_plain_onnx_export
 
 _PLAIN_TYPES = (Tensor, Parameter)
@@ -41,6 +41,10 @@ def _convert_types(op_type: str, inputs: list[Any]) -> None:
             inputs[position] = tensor.float()
 
 
+def _has_transforms() -> bool:
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
 def _is_plain_inference(inputs: Sequence[Any]) -> bool:
     """Whether nothing in torch has to see this call. The dispatcher would cost more than a small kernel takes."""
     wants_gradients = torch.is_grad_enabled()
@@ -54,21 +58,26 @@ def _is_plain_inference(inputs: Sequence[Any]) -> bool:
         or torch._C._len_torch_dispatch_stack()
         or torch._C._is_torch_function_mode_enabled()
         or torch.autograd._profiler_enabled()
-        or not (inputs[0].is_cuda or inputs[0].is_cpu)
+        or _has_transforms()
     )
 
 
 def call(op_type: str, inputs: list[Any], **attributes: Any) -> Tensor:
     """Runs an operator on all its inputs, in the table's order and with None for an absent one."""
+    is_plain = not is_compiling() and _is_plain_inference(inputs)
+    if is_plain and not torch._C._is_any_autocast_enabled():
+        output = launch_again(op_type, inputs, attributes)
+        if output is not None:
+            return output
     for item, tensor in zip(OPERATORS[op_type].inputs, inputs, strict=True):
         if not isinstance(tensor, Tensor) and not (tensor is None and item.optional):
             raise InputError(f"{op_type}: {item.name} must be a tensor, but got {type(tensor).__name__}")
     _convert_types(op_type, inputs)
     # A registered operator would drop forward-mode tangents without a word.
-    if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+    if _has_transforms():
         return reference.evaluate(op_type, attributes, inputs)
     if not is_compiling():
-        if inputs[0].dtype is not torch.float64 and _is_plain_inference(inputs):
+        if inputs[0].dtype is not torch.float64 and is_plain and (inputs[0].is_cuda or inputs[0].is_cpu):
             return launch(op_type, inputs, attributes)
         if torch.jit.is_tracing():
             refuse_plain_onnx_export()

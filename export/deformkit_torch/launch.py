@@ -24,7 +24,7 @@ class _Plan(NamedTuple):
     bound: BoundKernel
     shape: tuple[int, ...]
     strides: tuple[int, ...]
-    device: torch.device
+    workspace_length: int  # in elements of the first input's type
     gpu: int  # -1 on the CPU
 
 
@@ -89,19 +89,20 @@ def _make_plan(op_type: str, inputs: Sequence[Any], attributes: Attributes, alig
     kernel = Kernel(op_type, attributes)
     specs = describe(kernel.operator, inputs)
     kernel.check(specs)
-    device = common_device(kernel.operator, inputs)
+    common_device(kernel.operator, inputs)
     if any(copy is not tensor for copy, tensor in zip(_readable(op_type, inputs), inputs, strict=True)):
         return None
     layout = empty_output(kernel, inputs, "meta")
     bound = kernel.bind(specs, layout.stride(), aligned)
-    return _Plan(bound, tuple(layout.shape), layout.stride(), device, inputs[0].get_device())
+    workspace_length = -(-bound.workspace_size // inputs[0].itemsize)
+    return _Plan(bound, tuple(layout.shape), layout.stride(), workspace_length, inputs[0].get_device())
 
 
-def launch(op_type: str, inputs: Sequence[Any], attributes: Attributes) -> Tensor:
-    """Runs an operator on the inputs' device and its current stream. An absent input is None."""
+def _sign(op_type: str, inputs: Sequence[Any], attributes: Attributes) -> tuple[tuple[Any, ...], list[int]]:
+    """The key of a call's plan, which ends in whether its pointers are aligned, and those pointers."""
     pointers = []
     address_bits = 0
-    signature: list[Any] = [op_type, *attributes.items()]
+    signature: list[Any] = [op_type, *attributes, *attributes.values()]
     for tensor in inputs:
         if tensor is None:
             pointers.append(0)
@@ -111,29 +112,43 @@ def launch(op_type: str, inputs: Sequence[Any], attributes: Attributes) -> Tenso
             pointers.append(pointer)
             address_bits |= pointer
             signature += tensor.dtype, tensor.shape, tensor.stride(), tensor.device
-    aligned = not address_bits % ALIGNMENT
-    key = (aligned, *signature)
+    signature.append(not address_bits % ALIGNMENT)
+    return tuple(signature), pointers
 
-    plan = _plans.get(key)
-    if plan is None and key not in _plans:
-        if len(_plans) >= _CACHE_SIZE:
-            _plans.clear()
-        plan = _plans[key] = _make_plan(op_type, inputs, attributes, aligned)
-    if plan is None:
-        if op_type in _ATTENTION and inputs[0].is_cuda:
-            check_host_levels(op_type, *inputs[:3])
-        return launch(op_type, _readable(op_type, inputs), attributes)
 
-    bound, shape, strides, device, gpu = plan
+def _run(plan: _Plan, first: Tensor, pointers: list[int]) -> Tensor:
+    bound, shape, strides, workspace_length, gpu = plan
     if gpu >= 0 and gpu != torch._C._cuda_getDevice():
         with torch.cuda.device(gpu):
-            return launch(op_type, inputs, attributes)
-    output = inputs[0].new_empty_strided(shape, strides)
+            return _run(plan, first, pointers)
+    output = first.new_empty_strided(shape, strides)
     if gpu < 0:
         bound.run_cpu(pointers, output.data_ptr(), torch.get_num_threads())
         return output
     # The allocator hands the workspace out again only to later work on this stream.
-    workspace = torch.empty(bound.workspace_size, dtype=torch.uint8, device=device) if bound.workspace_size else None
+    workspace = first.new_empty(workspace_length) if workspace_length else None
     stream = torch._C._cuda_getCurrentRawStream(gpu)
     bound.run_cuda(pointers, output.data_ptr(), 0 if workspace is None else workspace.data_ptr(), stream)
     return output
+
+
+def launch_again(op_type: str, inputs: Sequence[Any], attributes: Attributes) -> Tensor | None:
+    """Runs a call whose signature has run before, and so needs no checks or conversions. Gives None for any other."""
+    key, pointers = _sign(op_type, inputs, attributes)
+    plan = _plans.get(key)
+    return plan and _run(plan, inputs[0], pointers)
+
+
+def launch(op_type: str, inputs: Sequence[Any], attributes: Attributes) -> Tensor:
+    """Runs an operator on the inputs' device and its current stream. An absent input is None."""
+    key, pointers = _sign(op_type, inputs, attributes)
+    plan = _plans.get(key)
+    if plan is None and key not in _plans:
+        if len(_plans) >= _CACHE_SIZE:
+            _plans.clear()
+        plan = _plans[key] = _make_plan(op_type, inputs, attributes, aligned=key[-1])
+    if plan is not None:
+        return _run(plan, inputs[0], pointers)
+    if op_type in _ATTENTION and inputs[0].is_cuda:
+        check_host_levels(op_type, *inputs[:3])
+    return launch(op_type, _readable(op_type, inputs), attributes)
