@@ -141,6 +141,11 @@ class PeerLayers:
             if self._name == "deformops":  # it can take the softmax into its kernel, as the other two do
                 variants = [peer._replace(call=partial(peer.call, softmax=True)) for peer in variants]
             sets = [variants[0].prepare(*inputs)] * CALLS
+            # Some of DCNv4's launch shapes sample the wrong image of a batch. Its first one never does.
+            right = variants[0].call(*sets[0]).float()
+            variants = [
+                peer for peer in variants if torch.dist(peer.call(*sets[0]).float(), right) < right.norm() / 500
+            ]
             self._best[key] = min(variants, key=lambda peer: gpu_microseconds(peer.call, sets))
         peer = self._best[key]
         return peer.call(*peer.prepare(*inputs))

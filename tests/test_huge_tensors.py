@@ -49,7 +49,7 @@ def test_huge_batch(name):
     case = CASES_BY_ID[name]
     small = case.inputs(torch.float16, device="cuda")
     declared = OPERATORS[case.op_type].inputs
-    batched = [item.axes[0].startswith("N") for item in declared]
+    batched = [item.axes[0].startswith("N") for item in declared[: len(small)]]
     copies = LIMIT // case.expected(small).numel() + 40
     inputs = [
         tensor.repeat(copies, *[1] * (tensor.dim() - 1)) if has_batch else tensor
