@@ -41,7 +41,7 @@ struct ConvTactic {
     const double step = 300.0 / blocks_per_processor + rows * per_row + columns * per_column;
     const double block = step * ceil_div(plan.reduction.steps, splits) + 8000.0 / blocks_per_processor +
                          rows * columns / (splits > 1 ? 2 : 8);
-    return ceil_div(count * splits, device.processors) * block + (splits > 1 ? 4000 : 0);
+    return ceil_div(count * splits, device.processors) * block + (splits > 1 ? 2500 + 800 * splits : 0);
   }
 };
 
