@@ -31,7 +31,7 @@ class _TorchBackend:
     def integer(self, array: Tensor) -> Tensor:
         return array.long()
 
-    def at_least_one(self, count: int) -> int:
+    def at_least_one(self, count: int) -> int | torch.SymInt:
         return torch.sym_max(count, 1)
 
     def append_zero_row(self, matrix: Tensor) -> Tensor:

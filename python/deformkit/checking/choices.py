@@ -44,7 +44,8 @@ class Choice(NamedTuple):
         chosen = self.scores_of(self.indices)
         chosen = chosen if self.is_sorted else -np.sort(-chosen)
         best = -np.sort(-self.scores)[..., : chosen.shape[-1]]
-        is_tied = np.isclose(chosen, best, rtol=0, atol=self.margin(tolerance))
+        margin = self.margin(tolerance)
+        is_tied = (chosen >= best - margin) & (chosen <= best + margin)
         if is_tied.all():
             return None
         place = tuple(map(int, np.argwhere(~is_tied)[0]))
