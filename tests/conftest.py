@@ -1,7 +1,13 @@
+import signal
 from pathlib import Path
 
 import pytest
 import torch
+
+
+def pytest_configure():
+    # A background job starts with Ctrl-C ignored, and would hand that on to the commands under test.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(items):

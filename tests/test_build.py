@@ -197,9 +197,7 @@ def test_models_that_cannot_be_built(graph, message, tmp_path):
         deformkit.build(save(from_text(graph), tmp_path / "m.onnx"), tmp_path / "m.engine")
 
 
-def test_ctrl_c_stops_the_build_and_keeps_the_old_engine(tmp_path, monkeypatch, request):
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
+def test_ctrl_c_stops_the_build_and_keeps_the_old_engine(tmp_path, monkeypatch):
     interrupted, answers, step = [], [], progress.BuildProgress.step_complete
 
     def interrupt_once(monitor, *args):
