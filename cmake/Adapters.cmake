@@ -1,7 +1,8 @@
 # Finds the headers of TensorRT and onnxruntime, and defines how an adapter library is made. Neither SDK is linked.
 
 # Sets <sdk>_INCLUDE_DIR from <sdk>_ROOT, a CMake or environment variable, or else from the usual places.
-function(find_sdk sdk header)
+# `marker` is text that the header has held since the release `oldest`.
+function(find_sdk sdk header oldest marker)
   set(suffixes include include/${CMAKE_LIBRARY_ARCHITECTURE} ${ARGN})
   set(root "${${sdk}_ROOT}")
   if(NOT root)
@@ -15,28 +16,20 @@ function(find_sdk sdk header)
   else()
     find_path(found ${header} HINTS ENV CONDA_PREFIX PATHS /usr /usr/local /opt PATH_SUFFIXES ${suffixes} NO_CACHE)
   endif()
+  # Headers that are too old count as missing: a distribution's package must not break the build.
+  if(found)
+    file(STRINGS "${found}/${header}" recent REGEX "${marker}")
+    if(NOT recent)
+      message(WARNING "The headers in ${found} are older than ${oldest}")
+      set(found "")
+    endif()
+  endif()
   set(${sdk}_INCLUDE_DIR "${found}" PARENT_SCOPE)
 endfunction()
 
-find_sdk(TensorRT NvInferRuntime.h tensorrt/include TensorRT/include)
-find_sdk(ONNXRUNTIME onnxruntime_c_api.h
+find_sdk(TensorRT NvInferRuntime.h "TensorRT 10" "class IPluginV3OneBuild" tensorrt/include TensorRT/include)
+find_sdk(ONNXRUNTIME onnxruntime_c_api.h "onnxruntime 1.17" KernelContext_ParallelFor
   include/onnxruntime include/onnxruntime/core/session onnxruntime/include)
-
-# Headers that are too old count as missing: a distribution's package must not break the build.
-if(TensorRT_INCLUDE_DIR)
-  file(STRINGS "${TensorRT_INCLUDE_DIR}/NvInferRuntime.h" recent REGEX "class IPluginV3OneBuild")
-  if(NOT recent)
-    message(WARNING "The headers in ${TensorRT_INCLUDE_DIR} are older than TensorRT 10")
-    set(TensorRT_INCLUDE_DIR "")
-  endif()
-endif()
-if(ONNXRUNTIME_INCLUDE_DIR)
-  file(STRINGS "${ONNXRUNTIME_INCLUDE_DIR}/onnxruntime_c_api.h" recent REGEX "KernelContext_ParallelFor")
-  if(NOT recent)
-    message(WARNING "The headers in ${ONNXRUNTIME_INCLUDE_DIR} are older than onnxruntime 1.17")
-    set(ONNXRUNTIME_INCLUDE_DIR "")
-  endif()
-endif()
 
 function(export_only target)
   set(script ${CMAKE_CURRENT_BINARY_DIR}/${target}.map)

@@ -66,7 +66,7 @@ struct PixelList {
 // When there are too few tiles to fill the GPU, blocks share a tile's steps, and a second kernel adds their sums.
 constexpr int64_t kMaxPartialBytes = 20 << 20;
 constexpr int kMinSplitSteps = 3, kMaxSplits = 32;
-constexpr int kMinTileRows = 64, kMaxTileRows = 128, kMinTileColumns = 64, kMaxTileColumns = 256;
+constexpr int kMaxTileRows = 128, kMinTileColumns = 64, kMaxTileColumns = 256;
 
 DK_INLINE int split_count(int64_t tiles, int steps, int resident_blocks) {
   const int by_blocks = tiles && tiles < resident_blocks ? resident_blocks / int(tiles) : 1;
