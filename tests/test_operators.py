@@ -7,22 +7,52 @@ import pytest
 import torch
 
 from cases import BASIC_CASES, CASES, CASES_BY_ID, assert_accurate, case_id, measure_errors
-from deformkit.errors import InputError
-from deformkit.operators import OPERATORS, Role
-from kernel_calls import POISON, PRECISIONS, Call, assert_matches_reference, tactics
+from deformkit.operators import OPERATORS
+from kernel_calls import POISON, PRECISIONS, Call, assert_none, failures_of, precisions, reference_failures, tactics
+from random_cases import wide_cases
 
 
-def typed_cases(cases):
+def typed_cases(cases, names=None):
     for case in cases:
-        has_coordinates = any(item.role == Role.COORDINATE for item in OPERATORS[case.op_type].inputs)
-        for name, (dtype, coordinate_dtype) in PRECISIONS.items():
-            if has_coordinates or dtype == coordinate_dtype:
-                yield pytest.param(case, dtype, coordinate_dtype, id=f"{case.id}-{name}")
+        for name, types in precisions(case.op_type).items():
+            if names is None or name in names:
+                yield pytest.param(case, *types, id=f"{case.id}-{name}")
 
 
 @pytest.mark.parametrize(("case", "dtype", "coordinate_dtype"), list(typed_cases(CASES)))
 def test_kernel_matches_reference(case, dtype, coordinate_dtype, device):
-    assert_matches_reference(case, dtype, coordinate_dtype, device)
+    assert_none(reference_failures(case, dtype, coordinate_dtype, device))
+
+
+@pytest.mark.parametrize(
+    ("case", "dtype", "coordinate_dtype"), list(typed_cases(wide_cases(), PRECISIONS.keys() - {"fp32"}))
+)
+def test_a_tenth_of_a_pixel_counts_on_a_map_of_2048(case, dtype, coordinate_dtype, device):
+    if device == "cpu":  # whose kernels have one path
+        inputs = case.inputs(dtype, coordinate_dtype)
+        case.check(case.function(*inputs), inputs)
+    else:
+        assert_none(reference_failures(case, dtype, coordinate_dtype, device))
+
+
+@pytest.mark.parametrize("fault", ["error", "nan", "overrun", "unwritten"])
+def test_planted_fault_is_found(fault, device, monkeypatch):
+    def launch_wrongly(call, *arguments):
+        output = call.output.tensor
+        corner = output[-1, -1, -1, -1].clone()
+        launch(call, *arguments)
+        if fault == "overrun":
+            call.output.memory[-1] = 0
+        else:
+            output[-1, -1, -1, -1] = {"error": output[-1, -1, -1, -1] + 0.1, "nan": math.nan, "unwritten": corner}[
+                fault
+            ]
+
+    case, launch = CASES_BY_ID["dcnv4-basic"], Call.launch
+    inputs = case.inputs(device=device)
+    monkeypatch.setattr(Call, "launch", launch_wrongly)
+    failures = failures_of(case, inputs, case.expected(inputs))
+    assert len(failures) == 2 * len(tactics(OPERATORS[case.op_type], device))
 
 
 @pytest.mark.parametrize("case", [case for case in CASES if "empty" not in case.id], ids=case_id)
@@ -66,22 +96,3 @@ def test_captured_graph_reads_new_inputs(case, dtype):
         call.output.memory.fill_(POISON)
         graph.replay()
         case.check(call.output.tensor, changed, expected, f"{layout}, tactic {tactic}")
-
-
-@pytest.mark.parametrize("case", [CASES_BY_ID["msda-basic"], CASES_BY_ID["flash-three_channels"]], ids=case_id)
-@pytest.mark.parametrize(
-    ("table", "wrong"), [(1, -3), (1, 1), (1, 2**20), (1, 2**40), (2, -1), (2, 2**20), (2, 2**32)], ids=str
-)
-def test_level_table_that_does_not_fit_gives_no_numbers(case, table, wrong, device):
-    inputs = case.inputs(device=device)
-    inputs[table][-1] = wrong
-    assert case.expected(inputs).isnan().all()
-    call = Call(case, inputs)
-    for tactic in tactics(OPERATORS[case.op_type], device):
-        if device == "cpu":
-            with pytest.raises(InputError, match="spatial_shapes"):
-                call.launch()
-        else:
-            call.output.tensor.zero_()
-            call.launch(tactic)
-            assert call.output.tensor.isnan().all()

@@ -1,76 +1,66 @@
-"""Seeded random shapes and attributes. DEFORMKIT_RANDOM_CASES says how many."""
+"""Seeded random shapes and attributes. DEFORMKIT_RANDOM_CASES says how many of them the CPU runs."""
 
 import os
 import random
+from collections import defaultdict
 
 import pytest
+import torch
 
-import cases
-from kernel_calls import PRECISIONS, assert_matches_reference
+from cases import FLOAT_DTYPES
+from deformkit.onnx_graph import single_node_model
+from deformkit.operators import OPERATORS
+from deformkit_torch.specs import describe
+from kernel_calls import assert_none, failures_of, precisions, reference_failures
+from random_cases import GENERATORS, random_case
+from stock_runtime import run_in_stock_onnxruntime
 
-COUNT = int(os.environ.get("DEFORMKIT_RANDOM_CASES", 40))
-OFFSETS = ("", "", "small", "far", "whole", "wild")
-
-
-def pair(draw, low, high):
-    return draw.randint(low, high), draw.randint(low, high)
-
-
-def window(draw):
-    """A plane with room for the window, and the kernel, stride, padding and dilation. Most are the usual 3x3."""
-    usual = (3, 3), (1, 1), (1, 1), (1, 1)
-    others = pair(draw, 1, 5), pair(draw, 1, 3), pair(draw, 0, 4), pair(draw, 1, 3)
-    kernel, stride, padding, dilation = (draw.choice([a, a, b]) for a, b in zip(usual, others, strict=True))
-    plane = [(k - 1) * gap + step * draw.randint(4, 24) for k, gap, step in zip(kernel, dilation, stride, strict=True)]
-    return plane, (kernel, stride, padding, dilation)
+CPU_CASES = int(os.environ.get("DEFORMKIT_RANDOM_CASES", 100))
+GPU_CASES, LARGE_CASES = max(2000, CPU_CASES), 100
 
 
-def dcnv4(draw, name):
-    (plane, geometry), groups = window(draw), draw.randint(1, 7)
-    shape = (draw.randint(1, 3), *plane, groups * draw.choice([3, 6, 8, 12, 16, 16, 24, 32, 32, 64, 80]))
-    flags = {"softmax": draw.randint(0, 1), "remove_center": draw.randint(0, 1) * (geometry[0] != (1, 1))}
-    scale = draw.choice([1.0, 1.0, 0.3, 0.5, 2.0, -1.0, 0.0])
-    return cases.dcnv4(name, shape, groups, *geometry, offsets=draw.choice(OFFSETS), offset_scale=scale, **flags)
+def test_the_cpus_cases_vary_every_attribute_and_optional_input():
+    assert GENERATORS.keys() == OPERATORS.keys(), "each operator needs a generator in random_cases.py"
+    values, input_counts = defaultdict(set), defaultdict(set)
+    for case in map(random_case, range(100)):
+        with torch.device("meta"):
+            input_counts[case.op_type].add(len(case.draw()))
+        for attribute in OPERATORS[case.op_type].attributes:
+            values[case.op_type, attribute.name].add(case.attributes.get(attribute.name, attribute.default))
+    assert [name for name, drawn in values.items() if len(drawn) < 2] == []
+    for name, operator in OPERATORS.items():
+        required = sum(not item.optional for item in operator.inputs)
+        assert input_counts[name] == set(range(required, len(operator.inputs) + 1)), name
 
 
-def attention(draw, name):
-    levels = [pair(draw, 1, 24) for _ in range(draw.randint(1, 5))]
-    points = draw.choice([1, 3, 4, 4, 8, 12, tuple(draw.randint(1, 6) for _ in levels)])
-    channels = draw.choice([3, 8, 12, 16, 20, 32, 32, 40, 64, 72])
-    if draw.random() < 0.25:
-        reference = draw.choice([1, len(levels)]), draw.choice([2, 4])
-        return cases.referenced_attention(name, levels, points, reference, channels, softmax=draw.randint(0, 1))
-    queries = draw.choice([None, draw.randint(20, 700)]) if len(levels) > 1 else 50
-    sizes = draw.randint(1, 3), queries, draw.randint(2, 9), channels
-    return draw.choice(list(cases.attention(name, *sizes, levels, points, wild=draw.random() < 0.2)))
+@pytest.mark.parametrize("seed", range(CPU_CASES))
+def test_cpu_kernel_and_function_body_match_the_reference(seed):
+    case = random_case(seed)
+    inputs = case.inputs(*random.Random(seed).choice(list(precisions(case.op_type).values())))
+    expected = case.expected(inputs)
+    assert_none(failures_of(case, inputs, expected))
+    # numpy has no bf16. The same numbers in fp32 are held to fp32's bounds.
+    inputs = [
+        tensor.float() if inputs[0].dtype == torch.bfloat16 and tensor.is_floating_point() else tensor
+        for tensor in inputs
+    ]
+    model = single_node_model(case.op_type, case.attributes, describe(OPERATORS[case.op_type], inputs))
+    case.check(run_in_stock_onnxruntime(model, inputs)[0], inputs, expected, "the function body")
 
 
-def convolution(draw, name):
-    (plane, geometry), groups, offset_groups = window(draw), draw.choice([1, 1, 2, 3]), draw.choice([1, 1, 2, 4])
-    shape = (draw.randint(1, 2), groups * offset_groups * draw.choice([1, 5, 8, 16, 24, 32, 40]), *plane)
-    outputs = groups * draw.choice([3, 8, 40, 64, 72, 130, 264])
-    options = {"relu": draw.randint(0, 1), "weight_channels_last": draw.randint(0, 1)}
-    if draw.random() < 0.35:
-        case = cases.masked_conv(name, shape, outputs, *geometry, groups=groups, density=draw.uniform(0.3, 1))
-    else:
-        inputs = draw.randint(3, 5)
-        options["packed_mask"] = draw.randint(0, 1) * (inputs == 5)
-        settings = {"groups": groups, "offset_groups": offset_groups, "inputs": inputs, "offsets": draw.choice(OFFSETS)}
-        case = cases.deform_conv(name, shape, outputs, *geometry, **settings)
-    return cases.with_options(case, **options)
+def batches(count, size, large):
+    for first in range(0, count, size):
+        name = f"{'large' if large else 'random'}_{first}_to_{first + size - 1}"
+        yield pytest.param(range(first, first + size), large, id=name)
 
 
-def rearrangement(draw, name):
-    if draw.random() < 0.5:
-        return draw.choice(
-            list(cases.psa_mask(name, draw.randint(1, 2), (draw.randint(1, 9), draw.randint(1, 70)), pair(draw, 1, 40)))
-        )
-    groups = draw.randint(1, 5)
-    return cases.tin_shift(name, (*pair(draw, 1, 8), groups * draw.randint(1, 9), draw.randint(1, 200)), groups)
-
-
-@pytest.mark.parametrize("seed", range(COUNT))
-def test_random_case(seed, device):
-    draw = random.Random(seed)
-    make = draw.choice([dcnv4, dcnv4, attention, attention, convolution, convolution, rearrangement])
-    assert_matches_reference(make(draw, str(seed)), *draw.choice(list(PRECISIONS.values())), device)
+@pytest.mark.gpu
+@pytest.mark.parametrize(("seeds", "large"), [*batches(LARGE_CASES, 4, True), *batches(GPU_CASES, 20, False)])
+def test_cuda_kernels_match_the_reference(seeds, large):
+    failures = []
+    for seed in seeds:
+        case, draw = random_case(seed, large), random.Random(seed)
+        for dtype in FLOAT_DTYPES:
+            failures += reference_failures(case, dtype, draw.choice([dtype, torch.float32]), "cuda")
+    torch.cuda.empty_cache()  # other processes may share the GPU
+    assert_none(failures)
