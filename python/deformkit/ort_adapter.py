@@ -8,7 +8,9 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import count
+from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
@@ -21,15 +23,21 @@ from deformkit import callback_errors, native_libraries
 from deformkit.errors import InputError, MachineError
 from deformkit.files import PathLike
 from deformkit.kernel import Kernel, TensorSpec
-from deformkit.model_file import CustomNode, ModelFile, load_model
+from deformkit.model_file import REPLACE_UNKNOWN, CustomNode, ModelFile, load_model
 from deformkit.operators import OPERATORS
 from deformkit.ort_extensions import LIBRARY_PATH, PyCustomOpDef, onnx_op
+from deformkit.shapes import known_profiles
 
 Observer = Callable[[CustomNode, list[np.ndarray], np.ndarray], None]
 HALF_TYPES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 _CALL_DOMAIN = "ai.deformkit.python"
 _FATAL_ONLY = 4
 _NATIVE_PREFIX = "deformkit: "  # starts the messages of libdeformkit_ort.so
+_REMEDIES = {
+    "is not a registered function/op": REPLACE_UNKNOWN,
+    "No Op registered": REPLACE_UNKNOWN,
+    "Failed to allocate memory": "Give a smaller --shape",
+}
 
 
 def specs_of(arrays: Sequence[np.ndarray]) -> list[TensorSpec]:
@@ -128,7 +136,8 @@ def translated_errors(model: object) -> Iterator[None]:
     except Exception as error:
         if type(error).__module__ != ort_errors.__name__:
             raise
-        raise InputError(f"onnxruntime refused {model}: {error}") from None
+        remedies = (f". {remedy}" for symptom, remedy in _REMEDIES.items() if symptom in str(error))
+        raise InputError(f"onnxruntime refused {model}: {error}{next(remedies, '')}") from None
 
 
 def quiet_options() -> ort.SessionOptions:
@@ -138,16 +147,31 @@ def quiet_options() -> ort.SessionOptions:
     return options
 
 
-def read_weights_beside(source: ModelFile, options: ort.SessionOptions) -> None:
+def _read_weights_in(folder: Path, options: ort.SessionOptions) -> None:
     # As bytes: the interpreter inside Triton takes file names for ASCII, whatever the locale.
-    folder = os.fsencode(source.path.parent.resolve())
-    options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", os.fsencode(folder))
 
 
-def _register_library(options: ort.SessionOptions, path: str) -> None:
-    if path not in _libraries.setdefault(options, set()):  # a second registration is an error
-        options.register_custom_ops_library(os.fsencode(path))
-        _libraries[options].add(path)
+def read_weights_beside(source: ModelFile, options: ort.SessionOptions) -> None:
+    _read_weights_in(source.path.parent.resolve(), options)
+
+
+def _prepare(options: ort.SessionOptions, folder: Path, library: str) -> ort.SessionOptions:
+    _read_weights_in(folder, options)
+    if library not in _libraries.setdefault(options, set()):  # a second registration is an error
+        options.register_custom_ops_library(os.fsencode(library))
+        _libraries[options].add(library)
+    return options
+
+
+@lru_cache(64)  # onnxruntime-extensions leaks a kilobyte each time that it is registered, so sessions share these
+def _default_options(folder: Path, library: str) -> ort.SessionOptions:
+    return _prepare(quiet_options(), folder, library)
+
+
+def _options_for(source: ModelFile, options: ort.SessionOptions | None, library: str) -> ort.SessionOptions:
+    folder = source.path.parent.resolve()
+    return _default_options(folder, library) if options is None else _prepare(options, folder, library)
 
 
 def _watched(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -168,14 +192,12 @@ class KernelSession(ort.InferenceSession):
         providers: Sequence[Any] | None = None,
         observer: Observer | None = None,
     ) -> None:
-        options = options or quiet_options()
+        options = _options_for(source, options, LIBRARY_PATH)
         threads = options.intra_op_num_threads or len(os.sched_getaffinity(0))
         self._calls = [_Call(node, threads, observer) for node in source.custom_nodes]
         for call in self._calls:
             _replace_with_call(call)
         source.model.opset_imports[_CALL_DOMAIN] = 1
-        read_weights_beside(source, options)
-        _register_library(options, LIBRARY_PATH)
         with callback_errors.Watch(), translated_errors(source.path):  # constant folding may run a kernel
             super().__init__(source.serialize(function_bodies=False), options, providers or ["CPUExecutionProvider"])
 
@@ -203,10 +225,8 @@ class NativeSession(ort.InferenceSession):
     def __init__(
         self, source: ModelFile, options: ort.SessionOptions | None = None, providers: Sequence[Any] | None = None
     ) -> None:
-        options = options or quiet_options()
-        read_weights_beside(source, options)
         with translated_errors(source.path):
-            _register_library(options, str(native_libraries.ONNXRUNTIME.require()))
+            options = _options_for(source, options, str(native_libraries.ONNXRUNTIME.require()))
             super().__init__(source.serialize(function_bodies=False), options, providers or ["CPUExecutionProvider"])
 
     run = _raising_refusals(ort.InferenceSession.run)
@@ -219,8 +239,16 @@ def ort_session(
 ) -> ort.InferenceSession:
     """Open an ONNX file in onnxruntime, with deformkit's CPU kernels in the place of its nodes' function bodies.
 
-    The kernels use `options.intra_op_num_threads` threads, or every core. `run` raises InputError if one of them
-    refuses its inputs.
+    Other projects' deformable nodes are adopted, as by `convert`. The kernels use `options.intra_op_num_threads`
+    threads, or every core. `run` raises InputError if one of them refuses its inputs.
     """
+    # The passes run models, so they import this module.
+    from deformkit.passes.adoption import foreign_nodes
+    from deformkit.passes.pipeline import adopted
+
+    source = load_model(path)
+    # Another provider may have a DeformConv of its own, which deformkit's CPU kernel should not displace.
+    if any(providers is None or node.op_type != "DeformConv" for node in foreign_nodes(source.model)):
+        source, _ = adopted(source, known_profiles(source, None))
     session = NativeSession if native_libraries.ONNXRUNTIME.in_use() else KernelSession
-    return session(load_model(path), options, providers)
+    return session(source, options, providers)

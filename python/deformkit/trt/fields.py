@@ -6,6 +6,7 @@ attributes that have defaults, and must raise FORMAT_VERSION for any other chang
 """
 
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -21,15 +22,22 @@ _INTEGER_TYPES = (trt.PluginFieldType.INT32, trt.PluginFieldType.INT64)
 _FLOAT_TYPES = (trt.PluginFieldType.FLOAT32, trt.PluginFieldType.FLOAT64)
 
 
+def make_field(name: str, values: np.ndarray) -> Any:
+    return _shared_field(name, values.dtype.name, values.tobytes())
+
+
+@lru_cache(4096)  # TensorRT's bindings never free the name of a field that they make
+def _shared_field(name: str, dtype: str, data: bytes) -> Any:
+    return trt.PluginField(name, np.frombuffer(data, dtype).copy(), getattr(trt.PluginFieldType, dtype.upper()))
+
+
 class Fields:
     """Owns the memory that a PluginFieldCollection only points to, so it must outlive the collection's use."""
 
     def __init__(self, operator: Operator, values: Mapping[str, Any]) -> None:
         floats = {attribute.name for attribute in operator.attributes if attribute.is_float}
         self._fields = [
-            trt.PluginField(name, np.array(value, np.float32, ndmin=1), trt.PluginFieldType.FLOAT32)
-            if name in floats
-            else trt.PluginField(name, np.array(value, np.int32, ndmin=1), trt.PluginFieldType.INT32)
+            make_field(name, np.array(value, np.float32 if name in floats else np.int32))
             for name, value in values.items()
         ]
         self.collection = trt.PluginFieldCollection(self._fields)
@@ -39,12 +47,21 @@ def serialized_fields(kernel: Kernel) -> Fields:
     return Fields(kernel.operator, {VERSION_FIELD: FORMAT_VERSION, **kernel.attributes})
 
 
+def _has_name(field: Any) -> bool:
+    try:
+        return bool(field.name)
+    except UnicodeDecodeError:
+        return False
+
+
 def kernel_from_fields(operator: Operator, fields: Iterable[Any], serialized: bool) -> Kernel:
     floats = {attribute.name for attribute in operator.attributes if attribute.is_float}
     values: dict[str, Any] = {}
-    for field in fields:
+    for number, field in enumerate(fields):
         if field.size <= 0:  # some parsers pass an attribute that the node leaves out as an empty field
             continue
+        if not _has_name(field):
+            raise InputError(f"{operator.name}: field number {number} has no name")
         types = _FLOAT_TYPES if field.name in floats else _INTEGER_TYPES
         if field.type not in types:
             raise InputError(f"{operator.name}: field {field.name} must be {types[0].name}, but is {field.type.name}")

@@ -12,6 +12,7 @@ import numpy as np
 
 from deformkit import callback_errors, native_libraries
 from deformkit.errors import InputError, MachineError
+from deformkit.trt.fields import make_field
 from deformkit.trt.sdk import trt
 
 _BAD_INPUT = 1
@@ -129,10 +130,9 @@ class NativePlugin:
         field = _Field()
         self._fields: list[Any] = []  # the collection only points to them
         while _call("serialized_field", self._handle, len(self._fields), field):
-            field_type = trt.PluginFieldType(field.type)
-            values = np.empty(field.length, field_type.name.lower())
+            values = np.empty(field.length, trt.PluginFieldType(field.type).name.lower())
             ctypes.memmove(values.ctypes.data, field.data, values.nbytes)
-            self._fields.append(trt.PluginField(field.name.decode(), values, field_type))
+            self._fields.append(make_field(field.name.decode(), values))
         return trt.PluginFieldCollection(self._fields)
 
     def attach_to_context(self, context: None) -> "NativePlugin":

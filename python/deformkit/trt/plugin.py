@@ -1,6 +1,6 @@
 """One IPluginV3, and one creator, for every operator in the table."""
 
-import ctypes
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import cache, partial, wraps
@@ -13,11 +13,13 @@ from deformkit.operators import OPERATORS, PLUGIN_NAMESPACE, PLUGIN_VERSION, Ope
 from deformkit.trt import fields, formats
 from deformkit.trt.library_alias import alias_library
 from deformkit.trt.native_plugin import NativeCreator, plugin_library
+from deformkit.trt.plugin_handle import PluginHandle
 from deformkit.trt.sdk import IS_RTX, NAME, trt
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
 _registrations = ExitStack()
+_retired: defaultdict[str, list["Plugin"]] = defaultdict(list)
 
 
 def _reporting(callback: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
@@ -34,36 +36,42 @@ def _reporting(callback: Callable[_Parameters, _Result]) -> Callable[_Parameters
     return report_and_raise
 
 
-class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPluginV3OneRuntime):
-    """TensorRT owns each instance that it gets from `create_plugin`, `clone` or `attach_to_context`."""
+def _description(kernel: Kernel) -> str:
+    return " ".join([kernel.operator.name, *(f"{name}={value}" for name, value in kernel.attributes.items())])
 
-    def __init__(self, kernel: Kernel, tactic: int = 0) -> None:
+
+def _new_plugin(kernel: Kernel, tactic: int = 0) -> PluginHandle:
+    try:
+        plugin = _retired[_description(kernel)].pop()
+    except IndexError:
+        plugin = Plugin(kernel)
+    plugin.set_tactic(tactic)
+    return PluginHandle(plugin)
+
+
+class Plugin(trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPluginV3OneRuntime):
+    """A plugin's capabilities. TensorRT reaches them through a PluginHandle."""
+
+    def __init__(self, kernel: Kernel) -> None:
         for interface in Plugin.__bases__:
             interface.__init__(self)
         self.plugin_name = kernel.operator.name
         self.plugin_namespace = PLUGIN_NAMESPACE
         self.plugin_version = PLUGIN_VERSION
         self.num_outputs = 1
-        self.timing_cache_id = self.metadata_string = " ".join(
-            [kernel.operator.name, *(f"{name}={value}" for name, value in kernel.attributes.items())]
-        )
+        self.timing_cache_id = self.metadata_string = _description(kernel)
         self.kernel = kernel
-        self._tactic = tactic
+        self._tactic = 0
         self._bound: BoundKernel | None = None
         self._bound_for: list[Any] = []
         self._fields: fields.Fields | None = None
 
-    def get_capability_interface(self, capability: Any) -> "Plugin":
-        return self
+    def clone(self) -> PluginHandle:
+        return _new_plugin(self.kernel, self._tactic)
 
-    def clone(self) -> "Plugin":
-        return Plugin(self.kernel, self._tactic)
-
-    def destroy(self) -> None:
-        # TensorRT is deleting the C++ half. The bindings now drop a reference, and if that were the last one Python
-        # would delete it again. So the object stays for good, as an empty shell.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
-        self.__dict__.clear()
+    def retire(self) -> None:
+        self._bound = None
+        _retired[_description(self.kernel)].append(self)
 
     @_reporting
     def get_output_data_types(self, input_types: Sequence[Any]) -> list[Any]:
@@ -107,7 +115,7 @@ class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPl
             self._fields = fields.serialized_fields(self.kernel)
         return self._fields.collection
 
-    def attach_to_context(self, context: Any) -> "Plugin":
+    def attach_to_context(self, context: Any) -> PluginHandle:
         return self.clone()
 
     @_reporting
@@ -149,9 +157,9 @@ class Creator(trt.IPluginCreatorV3One):
         self.field_names = self._names.collection
 
     @_reporting
-    def create_plugin(self, name: str, collection: Any, phase: Any) -> Plugin:
+    def create_plugin(self, name: str, collection: Any, phase: Any) -> PluginHandle:
         serialized = phase == trt.TensorRTPhase.RUNTIME
-        return Plugin(fields.kernel_from_fields(self._operator, collection or (), serialized))
+        return _new_plugin(fields.kernel_from_fields(self._operator, collection or (), serialized))
 
 
 @cache
