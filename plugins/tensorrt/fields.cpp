@@ -32,9 +32,10 @@ std::vector<double> read_values(const dk_operator& op, const PluginField& field)
   const dk_attribute* attribute = find_name(attributes_of(op), field.name);
   const bool is_float = field.type == PluginFieldType::kFLOAT32 || field.type == PluginFieldType::kFLOAT64;
   const bool is_integer = field.type == PluginFieldType::kINT32 || field.type == PluginFieldType::kINT64;
-  if (!attribute && !is_float && !is_integer) return {};  // refused later, for its name
-  require(!attribute || (attribute->is_float ? is_float : is_integer), op.name, ": field ", field.name, " must be ",
-          attribute && attribute->is_float ? "FLOAT32" : "INT32", ", but has PluginFieldType ", int(field.type));
+  if (!attribute && field.name != std::string_view(kVersionField)) return {};  // refused later, for its name
+  const bool wants_float = attribute && attribute->is_float;
+  require(wants_float ? is_float : is_integer, op.name, ": field ", field.name, " must be ",
+          wants_float ? "FLOAT32" : "INT32", ", but has PluginFieldType ", int(field.type));
   switch (field.type) {
     case PluginFieldType::kFLOAT32: return read_as<float>(field);
     case PluginFieldType::kFLOAT64: return read_as<double>(field);
