@@ -32,3 +32,14 @@ def shared():
         if folder.is_dir():
             return folder
     pytest.skip("needs the folder ../shared, with other projects' test data")
+
+
+@pytest.fixture(params=["python", "native"])
+def trt(request, monkeypatch):
+    """TensorRT's module, once with each of the plugin adapters."""
+    from adapters import choose_plugins
+    from model_files import import_tensorrt
+
+    module = import_tensorrt()
+    for _ in choose_plugins(request.param, monkeypatch):
+        yield module

@@ -10,12 +10,12 @@ import onnx_ir as ir
 import pytest
 
 import deformkit
-from adapters import ADAPTERS, choose, choose_plugins
+from adapters import ADAPTERS, choose
 from cases import BASIC_CASES, CASES_BY_ID
 from deformkit import InputError, native_libraries
 from deformkit.kernel import Kernel
 from deformkit.ort_adapter import run_kernel, specs_of
-from model_files import PLUGIN, draw, from_text, import_tensorrt, save, to_numpy
+from model_files import PLUGIN, draw, from_text, save, to_numpy
 
 CYCLES = 1000
 process = ctypes.CDLL(None)
@@ -56,13 +56,6 @@ def quick_collections():
     gc.freeze()
     yield
     gc.unfreeze()
-
-
-@pytest.fixture(params=ADAPTERS)
-def trt(request, monkeypatch):
-    module = import_tensorrt()
-    for _ in choose_plugins(request.param, monkeypatch):
-        yield module
 
 
 def test_a_planted_leak_is_seen():
