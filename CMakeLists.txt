@@ -1,7 +1,12 @@
 cmake_minimum_required(VERSION 3.26)  # earlier ones silently compile CUDA as C++17
 project(deformkit LANGUAGES CXX)
 
-if(NOT CMAKE_BUILD_TYPE)
+option(DEFORMKIT_SANITIZE "Build the host code alone, with ASan and UBSan. The result can't use a GPU." OFF)
+
+if(DEFORMKIT_SANITIZE)
+  set(CMAKE_BUILD_TYPE None)
+  set(CMAKE_CUDA_ARCHITECTURES 80-virtual)
+elseif(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "The build type" FORCE)
 endif()
 if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})

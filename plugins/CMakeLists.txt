@@ -13,6 +13,14 @@ include_directories(SYSTEM ${CUTLASS_INCLUDE_DIR} ${EIGEN_INCLUDE_DIR} ${CMAKE_C
 add_compile_options(
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>"
   "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xfatbin=-compress-all;-Xcompiler=-Wall,-Wextra>")
+if(DEFORMKIT_SANITIZE)
+  set(sanitizers -fsanitize=address -fsanitize=undefined -fsanitize=float-cast-overflow -fno-sanitize-recover=all)
+  foreach(flag ${sanitizers} -O1 -g1 -D_GLIBCXX_ASSERTIONS)
+    add_compile_options($<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=>${flag})
+  endforeach()
+  add_compile_options($<$<COMPILE_LANGUAGE:CUDA>:-fdevice-syntax-only>)
+  add_link_options(${sanitizers})
+endif()
 
 # Each folder of ops/ defines declare_<folder>(), and that puts it in the table.
 file(GLOB operator_files CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} ops/*/operator.cpp)

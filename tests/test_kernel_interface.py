@@ -2,13 +2,16 @@
 
 import math
 import random
+from contextlib import suppress
 
 import numpy as np
 import pytest
 
+from cases import BASIC_CASES, case_id
 from deformkit.errors import InputError
 from deformkit.kernel import Kernel, TensorSpec
 from deformkit.operators import OPERATORS, DType
+from deformkit_torch.specs import describe
 
 
 def half(*shape, strides=None):
@@ -128,3 +131,27 @@ def test_channels_last_convolution_has_no_column_buffer():
         return Kernel("DeformConv2d", SAME).bind(specs).workspace_size
 
     assert workspace(100) == workspace(1) < 22 * 2**20
+
+
+@pytest.mark.parametrize("case", BASIC_CASES, ids=case_id)
+def test_extreme_extents_and_attributes_are_taken_or_refused(case):
+    """Under UBSan, this shows that no check or workspace size overflows."""
+    extremes = (0, 1, 2, 7, 2**14, 2**15 + 1, 2**23, 2**28, 2**30 - 1, 2**31, 2**32 + 3, 2**48, 2**62)
+    operator, draw, taken = OPERATORS[case.op_type], random.Random(0), 0
+    specs = describe(operator, case.inputs())
+    axes = sorted({axis for item in operator.inputs for axis in item.axes})
+    for _ in range(1000):
+        extents = {axis: draw.choice(extremes) for axis in draw.sample(axes, draw.randint(1, 3))}
+        extents |= {f"{axis}o": extents[axis] for axis in "HW" if axis in extents}
+        shapes = [
+            tuple(map(extents.get, item.axes, spec.shape)) for item, spec in zip(operator.inputs, specs, strict=False)
+        ]
+        attributes = {
+            name: np.full_like(value, draw.choice(extremes)) if draw.random() < 0.1 else value
+            for name, value in case.attributes.items()
+        }
+        with suppress(InputError):
+            bound = Kernel(case.op_type, attributes).bind(list(map(TensorSpec, [spec.dtype for spec in specs], shapes)))
+            assert min(bound.output.shape) >= 0 and bound.workspace_size < 2**60
+            taken += 1
+    assert taken > 10

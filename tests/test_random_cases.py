@@ -19,10 +19,10 @@ CPU_CASES = int(os.environ.get("DEFORMKIT_RANDOM_CASES", 100))
 GPU_CASES, LARGE_CASES = max(2000, CPU_CASES), 100
 
 
-def test_the_cpus_cases_vary_every_attribute_and_optional_input():
+def test_the_cases_vary_every_attribute_and_optional_input():
     assert GENERATORS.keys() == OPERATORS.keys(), "each operator needs a generator in random_cases.py"
     values, input_counts = defaultdict(set), defaultdict(set)
-    for case in map(random_case, range(100)):
+    for case in map(random_case, range(300)):
         with torch.device("meta"):
             input_counts[case.op_type].add(len(case.draw()))
         for attribute in OPERATORS[case.op_type].attributes:
