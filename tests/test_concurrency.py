@@ -75,6 +75,32 @@ def test_threads_and_streams_give_the_same_bits(op_type, device):
             assert_none([f"{name}, tactic {tactic}" for name in alone if not torch.equal(together[name], alone[name])])
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", [*BASIC_CASES, *MODEL_LIKE_CASES], ids=case_id)
+def test_kernel_waits_for_the_one_before_it(case):
+    """Launches may overlap. Each input in turn is the last that a long TINShift copies, over poison."""
+    operator, device, lead = OPERATORS[case.op_type], "cuda", 2**27
+    layout = "channels_last" if operator.channels_last else "row_major"
+    call = Call(case, case.inputs(torch.float16, device=device), layout, layout)
+    alone, changed = {tactic: bits_of(call.run(tactic)) for tactic in tactics(operator, device)}, {}
+    for index, tensor in enumerate(call.inputs):
+        halves = (lead + tensor.nbytes + 15) // 16 * 8
+        x, shift = torch.zeros(1, 1, 1, halves, device=device).half(), torch.zeros(1, 1, device=device).int()
+        copy = Call(cases.CASES_BY_ID["tin_shift-basic"], [x, shift])
+        source, call.inputs[index] = (
+            whole.flatten().view(tensor.dtype)[lead // tensor.itemsize :].as_strided(tensor.shape, tensor.stride())
+            for whole in (copy.inputs[0], copy.output.tensor)
+        )
+        source.copy_(tensor)
+        for tactic, expected in alone.items():
+            for output in (copy.output, call.output):
+                bits_of(output.tensor).fill_(-1)
+            copy.launch()
+            call.launch(tactic)
+            changed[f"{operator.inputs[index].name}, tactic {tactic}"] = (bits_of(call.output.tensor) != expected).any()
+    assert_none([name for name, differs in changed.items() if differs])
+
+
 def test_torch_functions_from_several_threads(device):
     jobs = [(case, case.inputs(torch.float16, device=device)) for case in BASIC_CASES]
 
