@@ -1,0 +1,63 @@
+"""Refuse a constant level table that does not fit its value tensor. On the GPU it could only give NaN."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from deformkit.errors import InputError
+from deformkit.kernel import Kernel
+from deformkit.model_file import ModelFile, extents, infer_shapes, values
+from deformkit.ort_adapter import run_kernel
+from deformkit.passes.constants import evaluate
+from deformkit.passes.editing import inputs_of
+from deformkit.shapes import Profile, format_shape
+
+_LARGEST_S = 2**30 - 1
+
+
+def check_level_table(rows: int | None, shapes: np.ndarray, starts: np.ndarray | None) -> None:
+    """`rows` is value's S. It and `starts` are None where they are unknown, and are then taken to suit `shapes`."""
+    areas = shapes.prod(-1, np.int64)
+    rows = int(np.clip(areas.sum(), 0, _LARGEST_S)) if rows is None else rows
+    starts = areas.cumsum() - areas if starts is None else starts
+    # The CPU kernel has the rule and the message. With no points to sample, it reads nothing but the table.
+    value, points = np.empty((1, rows, 1, 1), np.float16), np.empty((1, 1, 1, 0), np.float16)
+    try:
+        run_kernel(Kernel("FlashDeformAttn", {}), [value, shapes.copy(), starts.copy(), points], 1)
+    except InputError as error:
+        raise InputError(str(error).partition(": ")[2]) from None
+
+
+def check_level_tables(source: ModelFile, profiles: Sequence[Profile]) -> None:
+    """A dynamic S is worked out at each profile's minimum and maximum, where ONNX's shape inference can do that."""
+    tables = []
+    for custom in source.custom_nodes:
+        if any(item.name == "spatial_shapes" for item in custom.kernel.operator.inputs):
+            value, shapes, starts = inputs_of(custom.node)[:3]
+            if (table := evaluate(shapes)) is not None:
+                tables.append((custom, str(value.name), table, evaluate(starts)))
+    for model, place in _shaped(source, profiles) if tables else ():
+        rows = {str(value.name): shape[1] for value in values(model) if len(shape := extents(value) or ()) == 4}
+        known = {name: count for _, name, *_ in tables if (count := rows.get(name, -1)) >= 0}
+        for custom, name, table, first_rows in tables:
+            try:
+                check_level_table(known.get(name), table, first_rows)
+            except InputError as error:
+                remedy = "The table is a constant: correct it, or export the model at the size that it will run at"
+                raise InputError(f"Node {custom.label}{place}: {error}. {remedy}") from None
+        if not place and all(name in known for _, name, *_ in tables):
+            return
+
+
+def _shaped(source: ModelFile, profiles: Sequence[Profile]) -> Iterator[tuple[ir.Model, str]]:
+    """The model, then copies that have all the shapes that can be inferred, each with the words that describe it."""
+    yield source.model, ""
+    ends = [{name: getattr(span, end) for name, span in p.items()} for p in profiles for end in ("minimum", "maximum")]
+    for shapes in dict.fromkeys(tuple(end.items()) for end in ends or [{}]):
+        copy = source.model.clone()
+        inputs = {value.name: value for value in copy.graph.inputs}
+        for name, shape in shapes:
+            inputs[name].shape = ir.Shape(shape)
+        infer_shapes(copy)
+        yield copy, "".join(f" at {name}:{format_shape(shape)}" for name, shape in shapes)
