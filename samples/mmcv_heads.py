@@ -20,20 +20,17 @@ CHANNELS = 32
 
 
 class GuidedAnchorHead(nn.Module):
-    """Predicts anchors' shapes, then classes and boxes at only those places where the location score is positive.
-
-    That score is the first channel of `features`. If it were computed here, rounding would select a few other places.
-    """
+    """Predicts anchors' shapes, then classes and boxes at only those places where its location score is high."""
 
     def __init__(self, classes: int = 8, offset_groups: int = 4) -> None:
         super().__init__()
-        self.shape = nn.Conv2d(CHANNELS, 2, 1)
+        self.location, self.shape = (nn.Conv2d(CHANNELS, width, 1) for width in (1, 2))
         self.offset = nn.Conv2d(2, offset_groups * 18, 1, bias=False)
         self.adaption = ops.DeformConv2d(CHANNELS, CHANNELS, 3, padding=1, deform_groups=offset_groups)
         self.classes, self.boxes = (ops.MaskedConv2d(CHANNELS, width, 3, padding=1) for width in (classes, 4))
 
     def forward(self, features: Tensor) -> dict[str, Tensor]:
-        mask, shapes = features[:, 0] > 0, self.shape(features)
+        mask, shapes = self.location(features)[:, 0].sigmoid() > 0.5, self.shape(features)
         adapted = self.adaption(features, self.offset(shapes)).relu()
         return {"shapes": shapes, "classes": self.classes(adapted, mask), "boxes": self.boxes(adapted, mask)}
 

@@ -8,6 +8,12 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 import deformkit
+from model_files import draw
+
+_MMDEPLOY = """g (float[n, 8, 6, 7] x) => (float[n, 16, 6, 7] y) {
+    offset = Conv <pads = [1, 1, 1, 1]> (x, predictor)
+    y = mmdeploy.MMCVDeformConv2d <stride = [1, 1], padding = [1, 1, 1, 1], dilation = [1, 1]> (x, offset, weight)
+}"""
 
 
 def write(path, text, opset=19, **weights):
@@ -38,3 +44,13 @@ def run_stock(path, feed):
 
 def run_kernels(path, feed):
     return deformkit.ort_session(path).run(None, feed)
+
+
+def mmdeploy_file(path):
+    return write(path, _MMDEPLOY, 11, predictor=draw(18, 8, 3, 3, scale=0.1), weight=draw(16, 8, 3, 3))
+
+
+def mmdeploy_case(folder):
+    """A file, inputs, and the right answer."""
+    path, feed = mmdeploy_file(folder / "theirs.onnx"), {"x": draw(2, 8, 6, 7)}
+    return path, feed, run_stock(convert(path, portable=True)[1], feed)[0]

@@ -35,6 +35,7 @@ from deformkit.kernel import BoundKernel  # noqa: E402
 from deformkit.model_file import ModelFile  # noqa: E402
 from deformkit.onnx_graph import single_node_model  # noqa: E402
 from deformkit.ort_adapter import specs_of  # noqa: E402
+from deformkit.passes import pipeline  # noqa: E402
 from deformkit.trt import builder, engine, progress, sdk  # noqa: E402
 from deformkit.trt.plugin import Plugin  # noqa: E402
 
@@ -161,8 +162,9 @@ def test_a_node_that_became_its_body_fails_the_build_and_keeps_the_old_engine(de
     assert sorted(path.name for path in tmp_path.iterdir()) == ["m.engine", "m.onnx"]
 
 
-def test_a_profile_that_the_operator_refuses(adapter, tmp_path):
+def test_a_profile_that_the_operator_refuses(adapter, tmp_path, monkeypatch):
     require("plugins")
+    monkeypatch.setattr(pipeline, "require_fit", lambda *_: None)  # as where ONNX can't infer the shapes
     specs = [
         spec._replace(shape=(-1, *spec.shape[1:]))
         for spec in specs_of([np.ones((1, 4, 6, 5), "f"), np.ones((1, 2), "i")])
@@ -257,7 +259,9 @@ def test_python_never_frees_a_plugin_that_tensorrt_has_deleted(shape, adapter, d
     script = """if True:
         import gc, sys, deformkit
         from deformkit.kernel import Kernel
+        from deformkit.passes import pipeline
         from deformkit.trt.plugin import Plugin
+        pipeline.require_fit = lambda *_: None  # or TensorRT would never see the shape
         for _ in range(3):
             try:
                 deformkit.build(sys.argv[1], sys.argv[2], {"x": sys.argv[3]})

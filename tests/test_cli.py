@@ -81,7 +81,7 @@ def test_a_failed_check_exits_with_1(monkeypatch):
         ("check empty", "no ONNX graph"),
         ("build cut -o e", "cut short"),
         ("check m.onnx", "--shape x:SHAPE"),
-        ("check m.onnx --shape x:1x8x5x5 --engine missing", "Can't read missing"),
+        ("check m.onnx --shape x:1x8x5x5 --engine missing", "missing: No such file"),
         ("check m.onnx --shape x:1x8x5x5 --engine empty", "empty is empty"),
         ("check m.onnx --inputs cut", "plain arrays"),
         ("check m.onnx --inputs missing", "Can't read missing"),

@@ -95,8 +95,30 @@ def test_what_would_leave_fp16s_range_stays_in_fp32(nodes, tmp_path):
     text = f"g (float[4, 32] x) => (float[4, 32] y) {{ h = MatMul(x, large)\n {nodes}\n y = MatMul(normal, weight) }}"
     constants = {"two": np.float32(2), "epsilon": np.float32(1e-12), "lowest": np.finfo(np.float32).min}
     path = write(tmp_path / "m.onnx", text, 11, large=draw(32, 32, scale=200), weight=draw(32, 32), **constants)
-    assert convert(path, "fp16")[0].conversion.layers == (2, [])
+    assert convert(path, "fp16")[0].conversion.layers == (2, [], [])
     assert conversion_error(path, "fp16") < 2e-3
+
+
+@half_types
+@pytest.mark.parametrize("mask", ["mask = Greater(scores, level)", "mask = Sub(scores, level)"])
+def test_all_that_decides_a_mask_stays_in_fp32(mask, precision, tmp_path):
+    text = f"""g (float[2, 32, 48, 64] x) => (float[2, 8, 48, 64] y) {{
+        features = Conv <pads = [1, 1, 1, 1]> (x, stem)
+        logits = Conv <pads = [1, 1, 1, 1]> (features, locator)
+        chances = Sigmoid(logits)
+        scores = Squeeze(chances, one)
+        {mask}
+        adapted = Conv <pads = [1, 1, 1, 1]> (features, stem)
+        y = ai.deformkit.MaskedConv2d <padding = [1, 1], {PLUGIN}> (adapted, mask, head)
+    }}"""
+    shapes = {"stem": (32, 32, 3, 3), "locator": (1, 32, 3, 3), "head": (8, 32, 3, 3)}
+    weights = {name: draw(*shape, scale=0.06) for name, shape in shapes.items()}
+    path = save(from_text(text, one=np.int64([1]), level=np.float32(0.5), **weights), tmp_path / "m.onnx")
+    report, output = convert(path, precision)
+    assert input_types(output, "Conv") == [[FLOAT] * 2] * 2 + [[TYPES[precision]] * 2]
+    assert input_types(output, "MaskedConv2d")[0][0] == TYPES[precision]
+    assert "kept 2 in fp32 because they decide a MaskedConv2d's mask" in str(report)
+    assert conversion_error(path, precision) < {"fp16": 1e-3, "bf16": 8e-3}[precision]
 
 
 def test_check_sees_an_overflow_that_no_rule_foresaw(tmp_path):
@@ -117,7 +139,7 @@ def test_branches_resizing_and_an_output_that_is_used_again(precision, tmp_path)
         y = Resize <mode = "linear"> (picked, "", scales)
     }"""
     path = write(tmp_path / "m.onnx", text, 13, weight=draw(8, 8, 1, 1), scales=np.float32([1, 1, 2, 2]))
-    assert convert(path, precision)[0].conversion.layers == (2, [])
+    assert convert(path, precision)[0].conversion.layers == (2, [], [])
     for flag in (False, True):
         assert conversion_error(path, precision, inputs={"flag": flag}) > 1e-5
 

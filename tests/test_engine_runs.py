@@ -214,7 +214,7 @@ def test_an_output_whose_shape_depends_on_the_data(tmp_path):
 
 def test_a_damaged_engine(files, tmp_path):
     (tmp_path / "cut.engine").write_bytes(files[1].read_bytes()[:200])
-    with pytest.raises(InputError, match=r"can't load .*cut\.engine.*build it again"):
+    with pytest.raises(InputError, match=r"cut\.engine.*build it again"):
         deformkit.Engine(tmp_path / "cut.engine")
 
 

@@ -7,20 +7,15 @@ from typer.testing import CliRunner
 
 import deformkit
 from deformkit.cli import app
-from foreign_files import write
-from model_files import PLAIN_SHAPES, deformable_model, draw, plain_model, require, run_python, save
-
-MMDEPLOY = """g (float[n, 8, 6, 7] x) => (float[n, 16, 6, 7] y) {
-    offset = Conv <pads = [1, 1, 1, 1]> (x, predictor)
-    y = mmdeploy.MMCVDeformConv2d <stride = [1, 1], padding = [1, 1, 1, 1], dilation = [1, 1]> (x, offset, weight)
-}"""
+from foreign_files import mmdeploy_file
+from model_files import PLAIN_SHAPES, deformable_model, plain_model, require, run_python, save
 
 
 @pytest.fixture(autouse=True)
 def _in_a_folder_with_models(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     save(deformable_model(), tmp_path / "ours.onnx")
-    write(tmp_path / "theirs.onnx", MMDEPLOY, 11, predictor=draw(18, 8, 3, 3, scale=0.1), weight=draw(16, 8, 3, 3))
+    mmdeploy_file(tmp_path / "theirs.onnx")
 
 
 def invoke(line, status=0):

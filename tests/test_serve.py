@@ -17,6 +17,7 @@ import pytest
 
 import deformkit
 from deformkit import InputError, MachineError
+from foreign_files import mmdeploy_case
 from model_files import PLAIN_SHAPES, draw, plain_model, run_python, save
 from serving_tools import PROTOCOLS, Client, Refusal, assert_close, infer_at_once, needs_server, text_model
 
@@ -66,6 +67,12 @@ def test_an_exported_model_answers_as_torch_does(demo, in_torch, protocol):
     with Client(demo, "demo", protocol) as client:
         assert_close(client.infer(feed), in_torch(feed))
         assert client.infer(feed, ["states"]).keys() == {"states"}
+
+
+def test_another_projects_nodes_are_served(tmp_path):
+    path, feed, expected = mmdeploy_case(tmp_path)
+    with deformkit.serve(path, http_port=0) as server, Client(server.as_json(), "theirs") as client:
+        assert_close(client.infer(feed), {"y": expected})
 
 
 def test_32_clients_each_get_their_own_answer(demo, in_torch):

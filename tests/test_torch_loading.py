@@ -2,7 +2,9 @@
 
 import argparse
 import sys
+from pathlib import Path
 
+import numpy as np
 import onnx_ir as ir
 import pytest
 import torch
@@ -76,8 +78,11 @@ def test_file_named_like_an_imported_module(tmp_path):
         lambda weights: weights,
         lambda weights: {"meta": {"epoch": 3}, "state_dict": {f"module.{key}": x for key, x in weights.items()}},
         lambda weights: {"model": {key.replace(".conv_offset", "_offset"): x for key, x in weights.items()}},
+        lambda weights: {"ema": {"module": {f"_orig_mod.module.{key}": x for key, x in weights.items()}}},
+        lambda weights: {"model": weights, "args": argparse.Namespace(root=Path()), "losses": np.ones(3)},
+        lambda weights: {"state_dict": weights, "meta": {"best": np.float64(0.5)}},
     ],
-    ids=["plain", "wrapped_and_parallel", "early_mmcv"],
+    ids=["plain", "wrapped_and_parallel", "early_mmcv", "averaged_and_compiled", "beside_objects", "beside_a_scalar"],
 )
 def test_checkpoint_forms(wrap):
     weights = trained_weights()
@@ -93,7 +98,7 @@ def test_safetensors_checkpoint():
 
 def test_bad_checkpoints(tmp_path):
     weights = trained_weights()
-    torch.save({"state_dict": weights, "args": argparse.Namespace()}, "objects.pt")
+    torch.save(weights | {"args": argparse.Namespace()}, "objects.pt")
     torch.save(dict(list(weights.items())[1:]), "partial.pt")
     torch.save(torch.zeros(1), "tensor.pt")
     (tmp_path / "cut.pt").write_bytes((tmp_path / "partial.pt").read_bytes()[:200])

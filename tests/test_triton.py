@@ -11,6 +11,7 @@ import onnxruntime as ort
 import pytest
 
 import deformkit
+from command_lines import snapshot
 from deformkit import InputError, MachineError, native_libraries
 from model_files import (
     DEFORMABLE_SHAPES,
@@ -23,10 +24,6 @@ from model_files import (
     save,
 )
 from serving_tools import parse_config, read_config, text_model
-
-
-def snapshot(folder):
-    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 @pytest.fixture

@@ -69,7 +69,6 @@ def export(model: Any, args: Any, path: files.PathLike, *, verify: Any = True, *
                 report.verified = verifier.verify(_second_calls(model, verify), _extent_bounds(program))
         if verifier and report.replaced and report.verified:
             verifier.compare_with_upstream()
-        _move_external_data(draft, Path(path).resolve())
     return report
 
 
@@ -115,19 +114,6 @@ def _exporting(model: Any) -> Iterator[None]:
             yield
     finally:
         in_deformkit_export.reset(token)
-
-
-def _move_external_data(draft: Path, target: Path) -> None:
-    data = draft.with_name(f"{draft.name}.data")
-    if data.exists():
-        # Two files can't be replaced at once, and the earlier graph must never be left beside the new weights.
-        earlier = target.replace(draft.with_name(f"{draft.name}.earlier")) if target.exists() else None
-        try:
-            data.replace(target.with_name(data.name))
-        except OSError:
-            if earlier:
-                earlier.replace(target)
-            raise
 
 
 def _export_with_torchscript(

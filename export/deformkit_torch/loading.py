@@ -1,9 +1,12 @@
 """Builds the model that a command line names, and exports it for given input shapes."""
 
 import inspect
+import math
+import re
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib import import_module
 from importlib.util import module_from_spec, spec_from_file_location
 from operator import attrgetter
@@ -14,18 +17,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from deformkit.errors import InputError, MachineError
+from deformkit.errors import DeformkitError, InputError, MachineError, TooLarge
 from deformkit.files import PathLike
 from deformkit_torch.adoption.accelerating import accelerated
 from deformkit_torch.adoption.extensions import stand_in_extensions
 from deformkit_torch.calling import Call, named_tensors
+from deformkit_torch.checkpoints import load_weights
 from deformkit_torch.exporting import export
 from deformkit_torch.report import Report
 
 Shape = tuple[int, ...]
 ShapeRanges = Mapping[str, tuple[Shape, Shape, Shape]]
 
-_WRAPPER_KEYS = ("state_dict", "model_state_dict", "model")
+_LIBRARY_FILE = re.compile(r"^<|/(lib/python[\d.]+|lib/python3|deformkit(_torch)?|torch)/")
 _PROCESSOR_INTEGERS = ("pixel_mask", "input_ids", "attention_mask", "token_type_ids")
 _ANNOTATED_TYPES = {"LongTensor": torch.int64, "IntTensor": torch.int32, "BoolTensor": torch.bool}
 
@@ -37,7 +41,7 @@ def load_model(source: str, checkpoint: PathLike | None = None) -> nn.Module:
     """
     model = _from_transformers(source.removeprefix("hf:")) if source.startswith("hf:") else _from_factory(source)
     if checkpoint is not None:
-        _load_weights(model, Path(checkpoint))
+        load_weights(model, Path(checkpoint))
     model.eval()  # mmdetection's backbones return None from it.
     return model
 
@@ -50,9 +54,11 @@ def _from_transformers(name: str) -> nn.Module:
     try:
         architectures = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False).architectures
         model_class = getattr(transformers, architectures[0]) if architectures else transformers.AutoModel
-        model, report = model_class.from_pretrained(name, dtype=torch.float32, output_loading_info=True)
-    except (AttributeError, OSError, ValueError) as error:
-        raise InputError(f"transformers can't load {name!r}: {error}") from error
+        model, report = model_class.from_pretrained(
+            name, dtype=torch.float32, output_loading_info=True, trust_remote_code=False, weights_only=True
+        )
+    except Exception as error:  # Each format of weights fails in its own way.
+        raise InputError(f"transformers can't load {name!r}. Check the name, or fetch it again: {error}") from error
     if report["missing_keys"]:
         raise InputError(f"{name!r} has no weights for {_some(report['missing_keys'])}, which would be left random")
     return model
@@ -65,6 +71,21 @@ def _importing_from(folder: Path) -> Iterator[None]:
         yield
     finally:
         sys.path.remove(str(folder))
+
+
+@contextmanager
+def _users_code(failure: str) -> Iterator[None]:
+    """Reports what a model's code raises, with the last line of it that is no library's."""
+    try:
+        yield
+    except DeformkitError:
+        raise
+    except (Exception, SystemExit) as error:  # A training script may parse the command line as it is imported.
+        frames = traceback.extract_tb(error.__traceback__)
+        own = [frame for frame in frames if not _LIBRARY_FILE.search(frame.filename)] or frames
+        raise InputError(
+            f"{failure}: {type(error).__name__}: {error}\n  See line {own[-1].lineno} of {own[-1].filename}"
+        ) from error
 
 
 def _import_file(path: Path) -> ModuleType:
@@ -81,11 +102,12 @@ def _from_factory(source: str) -> nn.Module:
     if not module or not factory_name:
         raise InputError(f"The model must be given as MODULE:FACTORY or hf:NAME_OR_DIR, but got {source!r}")
     is_file = module.endswith(".py")
-    with _importing_from(Path(module).resolve().parent if is_file else Path.cwd()), stand_in_extensions():
+    folder = Path(module).resolve().parent if is_file else Path.cwd()
+    with _importing_from(folder), stand_in_extensions(), _users_code(f"{source} failed"):
         try:
             factory = attrgetter(factory_name)(_import_file(Path(module)) if is_file else import_module(module))
         except (AttributeError, ImportError, OSError, SyntaxError) as error:
-            raise InputError(f"Can't find the model {source!r}: {error}") from error
+            raise InputError(f"Can't find the model {source!r}: {error}. Check the name, and its imports") from error
         if isinstance(factory, nn.Module):
             return factory
         try:
@@ -101,37 +123,6 @@ def _from_factory(source: str) -> nn.Module:
 def _some(names: Any) -> str:
     listed = sorted(names)
     return ", ".join(listed[:5]) + (f" and {len(listed) - 5} more" if len(listed) > 5 else "")
-
-
-def _read_weights(path: Path) -> dict[str, Any]:
-    try:
-        # torch.load reads safetensors files too.
-        state = torch.load(path, map_location="cpu", weights_only=True)
-    except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
-        raise InputError(f"Can't read the checkpoint {path}: {error.strerror or error}") from None
-    except Exception as error:  # A damaged file fails in more ways than torch documents.
-        raise InputError(
-            f"{path} is damaged, or holds more than tensors and so could run code when loaded. "
-            "Save the weights alone, with torch.save(model.state_dict(), path)"
-        ) from error
-    if not isinstance(state, Mapping):
-        raise InputError(f"The checkpoint {path} must hold a state dict, but holds a {type(state).__name__}")
-    return dict(next((state[key] for key in _WRAPPER_KEYS if isinstance(state.get(key), Mapping)), state))
-
-
-def _load_weights(model: nn.Module, path: Path) -> None:
-    expected = model.state_dict()
-
-    def current_name(key: str) -> str:
-        # DataParallel adds the prefix, and early mmcv kept a layer's offset convolution beside the layer.
-        bare = key.removeprefix("module.")
-        candidates = (key, bare, ".conv_offset.".join(bare.rsplit("_offset.", 1)))
-        return next((name for name in candidates if name in expected), key)
-
-    try:
-        model.load_state_dict({current_name(str(key)): value for key, value in _read_weights(path).items()})
-    except RuntimeError as error:
-        raise InputError(f"The checkpoint {path} does not fit the model. {error}") from None
 
 
 def _argument_order(model: nn.Module, shapes: ShapeRanges) -> list[str]:
@@ -184,8 +175,16 @@ def _other_extent(low: int, best: int, high: int) -> int:
     return high if low == _traced_extent(low, best, high) else low
 
 
+def _fp32_size(shapes: Mapping[str, Shape]) -> int:
+    return sum(map(math.prod, shapes.values())) * torch.float32.itemsize
+
+
 def export_for_shapes(model: nn.Module, path: PathLike, shapes: ShapeRanges) -> Report:
     """Exports a model in eval mode, given the minimum, best and maximum shape of each of its named inputs."""
+    # Imported here, since running a model needs none of ONNX's libraries.
+    from deformkit.memory import ANY_GPU, host_limit
+    from deformkit_torch.memory import require_room
+
     ranges = {name: list(zip(*shapes[name], strict=True)) for name in _argument_order(model, shapes)}
     dynamic_shapes = {
         name: {axis: f"{name}_{axis}" for axis, (low, _, high) in enumerate(axes) if low != high}
@@ -193,22 +192,27 @@ def export_for_shapes(model: nn.Module, path: PathLike, shapes: ShapeRanges) -> 
     }
 
     def inputs_at(choose: Callable[[int, int, int], int]) -> dict[str, Tensor]:
-        return _example_inputs(model, {name: [choose(*axis) for axis in axes] for name, axes in ranges.items()})
+        chosen = {name: tuple(choose(*axis) for axis in axes) for name, axes in ranges.items()}
+        host_limit().require(_fp32_size(chosen), "the inputs", chosen)
+        inputs = _example_inputs(model, chosen)
+        require_room(model, inputs)
+        return inputs
 
-    inputs = inputs_at(_traced_extent)
-    choices = (_other_extent, min, max) if any(dynamic_shapes.values()) else ()
-    others = ((inputs_at(choose),) for choose in choices)
+    def others() -> Iterator[tuple[dict[str, Tensor]]]:
+        for choose in (_other_extent, min, max) if any(dynamic_shapes.values()) else ():
+            with suppress(TooLarge):  # the maximum is for a GPU
+                yield (inputs_at(choose),)
+
+    maximum = {name: shapes[name][2] for name in ranges}
+    ANY_GPU.require(_fp32_size(maximum), "the inputs", maximum)
     with model.register_forward_hook(_keep_predictions):
-        try:
-            with accelerated(model):
-                names = {"input_names": list(inputs), "output_names": list(named_tensors(Call((), inputs).run(model)))}
-        except InputError:
-            raise
-        except (AssertionError, AttributeError, IndexError, RuntimeError, TypeError, ValueError) as error:
+        with accelerated(model):
+            inputs = inputs_at(_traced_extent)
             given = ", ".join(f"{name} {list(tensor.shape)}" for name, tensor in inputs.items())
-            raise InputError(f"The model does not run on {given}: {error}") from error
+            with _users_code(f"The model does not run on {given}"):
+                names = {"input_names": list(inputs), "output_names": list(named_tensors(Call((), inputs).run(model)))}
         try:
-            return export(model, (), path, verify=others, kwargs=inputs, dynamic_shapes=dynamic_shapes, **names)
+            return export(model, (), path, verify=others(), kwargs=inputs, dynamic_shapes=dynamic_shapes, **names)
         except torch.onnx.OnnxExporterError as error:
             raise InputError(f"torch can't export the model: {error.__cause__ or error}") from error
 

@@ -9,5 +9,9 @@ class InputError(DeformkitError, ValueError):
     """A file, tensor or argument is wrong. The command line exits with status 2."""
 
 
+class TooLarge(InputError):
+    """A shape is past a limit on memory."""
+
+
 class MachineError(DeformkitError, RuntimeError):
     """This machine lacks something, or its GPU failed. The command line exits with status 3."""

@@ -1,7 +1,8 @@
 """Read and write users' files, without ever leaving half of one."""
 
+import errno
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -16,32 +17,75 @@ def read(path: PathLike, size: int = -1) -> bytes:
         with Path(path).open("rb") as file:
             return file.read(size)
     except OSError as error:
-        raise InputError(f"Can't read {path}: {error.strerror}") from None
+        raise InputError(f"Can't read {path}: {error.strerror}. Check the path") from None
 
 
 def require(path: PathLike) -> None:
     if not read(path, 1):
-        raise InputError(f"{path} is empty")
+        raise InputError(f"{path} is empty. Copy or make it again")
 
 
 def make_folder(path: PathLike) -> None:
     try:
         Path(path).mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise InputError(f"Can't make the folder {path}: {error.strerror}") from None
+        raise InputError(f"Can't make the folder {path}: {error.strerror}. Name another place") from None
+
+
+def weights_path(path: PathLike) -> Path:
+    """Where a model that deformkit writes keeps the weights that are too large for its own file."""
+    target = Path(os.path.realpath(path))
+    return target.with_name(f"{target.name}.data")
+
+
+@contextmanager
+def writing(path: PathLike) -> Iterator[None]:
+    """Report an OSError in the block as a failure to write `path`."""
+    try:
+        yield
+    except OSError as error:
+        # numpy reports a short write with no number.
+        is_full = error.errno in (None, errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        remedy = "Free some space there, or name another place" if is_full else "Name another place"
+        raise InputError(f"Can't write {path}: {error.strerror or error}. {remedy}") from None
 
 
 @contextmanager
 def replacing(path: PathLike) -> Iterator[Path]:
-    """Yield a path to write to. It takes the place of `path` only if the block succeeds."""
-    target = Path(path).resolve()
-    if target.exists() and not target.is_file():
-        raise InputError(f"Can't write {path}: it is not a plain file")
-    make_folder(target.parent)
-    try:
+    """Yield a path to write to. It takes the place of `path` only if the block succeeds, and so do its weights."""
+    target = Path(os.path.realpath(path))
+    with writing(path):
+        _require_plain(target)
+        make_folder(target.parent)
         with TemporaryDirectory(dir=target.parent, prefix=".deformkit-") as folder:
             draft = Path(folder, target.name)
-            yield draft
-            draft.replace(target)
-    except OSError as error:
-        raise InputError(f"Can't write {path}: {error.strerror}") from None
+            try:
+                yield draft
+            except InputError as error:
+                error.args = (str(error).replace(str(draft), str(path)),)
+                raise
+            moves = [(draft, target)]
+            if weights_path(draft).exists():
+                _require_plain(weights := weights_path(target))
+                # The earlier graph leaves first, so that not even a kill leaves it beside the new weights.
+                aside = [(old, Path(folder, f"{old.name}.earlier")) for old in (target, weights) if old.exists()]
+                moves = [*aside, (weights_path(draft), weights), *moves]
+            move_all(moves)
+
+
+def move_all(moves: Sequence[tuple[Path, Path]]) -> None:
+    """Make every move, in order, or none. Only the last may replace a file."""
+    try:
+        for source, destination in moves:
+            source.replace(destination)
+    except BaseException:
+        if moves[-1][0].exists():
+            for source, destination in reversed(moves):
+                if not source.exists():
+                    destination.replace(source)
+        raise
+
+
+def _require_plain(path: Path) -> None:
+    if path.exists() and not path.is_file():
+        raise InputError(f"Can't write {path}: it is not a plain file. Name a file")

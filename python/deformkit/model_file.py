@@ -14,8 +14,11 @@ from deformkit.errors import InputError
 from deformkit.files import PathLike, read
 from deformkit.kernel import Kernel, TensorSpec
 from deformkit.operators import DOMAIN, DOMAIN_VERSION, PLUGIN_NAMESPACE, PLUGIN_VERSION
+from deformkit.text import printable
 
 _PLUGIN_ATTRIBUTES = {"plugin_namespace": PLUGIN_NAMESPACE, "plugin_version": PLUGIN_VERSION}
+REPLACE_UNKNOWN = "Export the model without such nodes, or with standard operators in their place"
+REPAIR_NODE = "Mend the layer, and export the model again"
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,8 +79,12 @@ def load_model(path: PathLike) -> ModelFile:
         raise InputError(f"{path} needs version {version} of {DOMAIN}, not {DOMAIN_VERSION}. Upgrade deformkit")
     if any(function.domain != DOMAIN for function in model.functions.values()):
         InlinePass(criteria=lambda function: function.domain != DOMAIN)(model)
+    if fault := _fault_in_graph(model):
+        raise InputError(f"{path} is damaged: {fault}. Export it again")
     location = Path(path).absolute()
     for tensor in tensors(model):
+        if not _fills_its_shape(tensor):
+            raise InputError(f"The weights {tensor.name!r} of {path} do not fit their shape or type. Export it again")
         if isinstance(tensor, ir.ExternalTensor):
             _locate_external_data(tensor, location.parent.resolve())
     return validated(location, model)
@@ -95,11 +102,26 @@ def infer_shapes(model: ir.Model) -> None:
 
 
 def tensors(model: ir.Model) -> Iterator[ir.TensorProtocol]:
-    """Initializers and tensor attributes, in subgraphs too."""
-    for graph in model.graphs():
+    """Initializers and tensor attributes, in subgraphs and functions too."""
+    functions = list(model.functions.values())
+    bodies = [graph for function in functions for graph in (function.graph, *function.subgraphs())]
+    attributes = [item for function in functions for item in function.attributes.values()]
+    for graph in (*model.graphs(), *bodies):
         yield from (value.const_value for value in graph.initializers.values() if value.const_value is not None)
-        for node in graph:
-            yield from (item.value for item in node.attributes.values() if item.type == ir.AttributeType.TENSOR)
+        attributes += (item for node in graph for item in node.attributes.values())
+    for item in attributes:
+        if item.type in (ir.AttributeType.TENSOR, ir.AttributeType.TENSORS) and item.value is not None:
+            yield from [item.value] if item.type == ir.AttributeType.TENSOR else item.value
+
+
+def operator_name(node: ir.Node) -> str:
+    return f"{node.domain}::{node.op_type}" if node.domain else node.op_type
+
+
+def unknown_operators(model: ir.Model) -> list[str]:
+    """Those that are neither ONNX's nor deformkit's."""
+    nodes = (node for node in model.graph.all_nodes() if node.domain != DOMAIN)
+    return sorted({operator_name(node) for node in nodes if not onnx.defs.has(node.op_type, node.domain)})
 
 
 def values(model: ir.Model) -> list[ir.Value]:
@@ -113,17 +135,59 @@ def extents(value: ir.Value) -> tuple[int, ...] | None:
     return None if value.shape is None else tuple(extent if isinstance(extent, int) else -1 for extent in value.shape)
 
 
+def _fault_in_graph(model: ir.Model) -> str | None:
+    """The passes rely on this much. ONNX's own checker would refuse the foreign nodes that they are there to mend."""
+    opset = model.opset_imports.get("", 1)
+    for node in model.graph.all_nodes():
+        is_standard = not node.domain and onnx.defs.has(node.op_type, opset)
+        is_short = is_standard and len(node.inputs) < onnx.defs.get_schema(node.op_type, opset).min_input
+        if is_short or any(value is not None and value.graph is None for value in node.inputs):
+            return f"node {node_label(node)} lacks an input"
+        if not node.outputs:
+            return f"node {node_label(node)} lacks an output"
+    for graph in model.graphs():
+        for value in graph.outputs:
+            if not (value.producer() or value.is_graph_input() or value.is_initializer()):
+                return f"nothing computes its output {value.name!r}"
+    for value in values(model):
+        if value.dtype == ir.DataType.UNDEFINED:
+            value.type = None
+    try:
+        model.graph.sort()
+    except ValueError:
+        return "its nodes form a cycle"
+    return None
+
+
+def _fills_its_shape(tensor: ir.TensorProtocol) -> bool:
+    try:
+        if isinstance(tensor, ir.ExternalTensor):
+            return tensor.nbytes >= 0 and tensor.length in (None, 0, tensor.nbytes)
+        if isinstance(tensor, ir.serde.TensorProtoTensor):  # its own numpy() makes up zeros where there are no data
+            return onnx.numpy_helper.to_array(tensor.raw).shape == tensor.shape.numpy()
+        return True
+    except (KeyError, TypeError, ValueError):
+        return False
+
+
 def _locate_external_data(tensor: ir.ExternalTensor, folder: Path) -> None:
-    data = (folder / tensor.location).resolve()
-    if not data.is_relative_to(folder):
-        raise InputError(f"The weights {tensor.name!r} lie in {data}, outside the model's folder. Move them into it")
-    if not data.is_file() or data.stat().st_size < (tensor.offset or 0) + tensor.nbytes:
+    data = folder / tensor.location
+    try:
+        status = data.stat()
+    except (OSError, ValueError):
+        status = None
+    if status and (Path(tensor.location).is_absolute() or not data.resolve().is_relative_to(folder)):
+        raise InputError(
+            f"The weights {tensor.name!r} lie in {data.resolve()}, outside the model's folder or by an absolute path. "
+            "Copy them into the folder, and name them from there"
+        )
+    if not (status and data.is_file()) or status.st_size < (tensor.offset or 0) + tensor.nbytes:
         raise InputError(f"The model's weights file {data} is missing or cut short. Copy it along with the model")
     tensor.base_dir = folder
 
 
 def node_label(node: ir.Node) -> str:
-    return f"{node.op_type} {node.name or node.outputs[0].name!r}"
+    return f"{printable(node.op_type)} {node.name or next((value.name for value in node.outputs), '')!r}"
 
 
 def _validate(model: ir.Model, node: ir.Node) -> CustomNode:
@@ -146,7 +210,7 @@ def _validate(model: ir.Model, node: ir.Node) -> CustomNode:
             raise InputError(f"its output is {dtype}, but the file says {node.outputs[0].dtype}")
         node.outputs[0].dtype = dtype
     except InputError as error:
-        raise InputError(f"Node {node_label(node)}: {error}") from None
+        raise InputError(f"Node {node_label(node)}: {error}. {REPAIR_NODE}") from None
     return CustomNode(node, kernel, tuple(ir.DataType(spec.dtype) for spec in specs))
 
 

@@ -8,6 +8,7 @@ from numbers import Integral
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from deformkit.errors import InputError
+from deformkit.text import printable
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -42,8 +43,17 @@ def format_shape(shape: Iterable[int]) -> str:
     return "x".join(str(extent) if extent >= 0 else "?" for extent in shape) or "scalar"
 
 
+def format_shapes(shapes: Mapping[str, Shape]) -> str:
+    return " ".join(f"{printable(name)}:{format_shape(shape)}" for name, shape in shapes.items())
+
+
 def format_profile(profile: Profile) -> str:
-    return " ".join(f"{name}:{shapes}" for name, shapes in profile.items())
+    return " ".join(f"{printable(name)}:{shapes}" for name, shapes in profile.items())
+
+
+def shapes_at(profile: Profile, point: str) -> dict[str, Shape]:
+    """Each input's "minimum", "best" or "maximum" shape."""
+    return {name: getattr(shapes, point) for name, shapes in profile.items()}
 
 
 def parse_options(options: Iterable[str]) -> list[dict[str, str]]:
@@ -90,7 +100,7 @@ def noted_profiles(source: "ModelFile") -> list[Profile]:
     """The shapes that the model was exported for, if `deformkit export` wrote it."""
     try:
         return as_profiles(json.loads(source.model.metadata_props.get(METADATA_KEY, "{}")))
-    except (AttributeError, TypeError, json.JSONDecodeError):
+    except (AttributeError, TypeError, ValueError):
         raise InputError(f"The {METADATA_KEY} metadata of {source.path} is damaged. Pass --shape") from None
 
 
@@ -118,13 +128,14 @@ def _fit(name: str, shapes: ShapeRange, value: "ir.Value", symbols: dict[str, tu
         return
     mismatch = f"Input {name!r} has the shape {value.shape} in the model, which {shapes} does not fit"
     if len(value.shape) != len(shapes.best):
-        raise InputError(mismatch)
+        raise InputError(f"{mismatch}. Give {len(value.shape)} extents, joined by x")
     for axis, (declared, given) in enumerate(zip(value.shape, zip(*shapes, strict=True), strict=True)):
         if isinstance(declared, int):
             if set(given) != {declared}:
                 raise InputError(f"{mismatch}. To change axis {axis}, export the model with that axis dynamic")
         elif declared.value and symbols.setdefault(declared.value, given) != given:
-            raise InputError(f"{mismatch}: {declared} is {symbols[declared.value]} elsewhere, and {given} here")
+            elsewhere = symbols[declared.value]
+            raise InputError(f"{mismatch}: {declared} is {elsewhere} elsewhere, and {given} here. Make them equal")
 
 
 def _derive(name: str, value: "ir.Value", symbols: dict[str, tuple[int, ...]], default_batch: int | None) -> ShapeRange:
@@ -137,8 +148,9 @@ def _derive(name: str, value: "ir.Value", symbols: dict[str, tuple[int, ...]], d
         elif default_batch and not axes:
             axes.append((default_batch,) * 3)
     if value.shape is None or len(axes) != len(value.shape):
+        option = shlex.quote(f"{printable(name)}:SHAPE")
         raise InputError(
-            f"Input {name!r} has the dynamic shape {value.shape}. Give its extents with --shape "
-            f"{shlex.quote(name + ':SHAPE')}, where SHAPE is like 1x3x640x640 or 1x3x320x320,4x3x640x640,8x3x960x960"
+            f"Input {name!r} has the dynamic shape {value.shape}. Give its extents with --shape {option}, "
+            "where SHAPE is like 1x3x640x640 or 1x3x320x320,4x3x640x640,8x3x960x960"
         )
     return ShapeRange(*(tuple(axis[point] for axis in axes) for point in range(3)))

@@ -1,8 +1,13 @@
 """The command line. Each command is a few lines over the Python function of the same name."""
 
+import logging
+
 from deformkit.cli import checking, examination, route, serving  # noqa: F401  (importing them adds their commands)
-from deformkit.cli.base import app
+from deformkit.cli.base import app, end_cleanly_on_signals
 
 
 def main() -> None:
+    end_cleanly_on_signals()
+    # Its warnings quote a model's names as they are, some with a traceback. What matters of them comes as an error.
+    logging.getLogger("onnx_ir").setLevel(logging.ERROR)
     app(prog_name="deformkit")

@@ -1,6 +1,7 @@
 """What all commands share: the application, common options, and how a report or an error is printed."""
 
 import json
+import signal
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
@@ -10,6 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from deformkit.errors import DeformkitError, MachineError
+from deformkit.text import printable_lines
 
 app = typer.Typer(
     help="Take a PyTorch model with deformable operators to ONNX and TensorRT, and check the numbers.",
@@ -42,17 +44,46 @@ ShapeOptions = Annotated[
 ]
 
 
+_signals: list[int] = []  # those that have asked the program to end
+
+
+def _interrupt(number: int, frame: object) -> None:
+    _signals.append(number)
+    raise KeyboardInterrupt
+
+
+def end_cleanly_on_signals() -> None:
+    """Let a command remove its unfinished files, as it does after Ctrl-C."""
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, _interrupt)
+
+
+def _explain(error: BaseException) -> tuple[str, int] | None:
+    """A message and an exit status, unless the error is a fault of deformkit's."""
+    if _signals:  # a library may have turned the interruption into any error
+        return "Interrupted", 128 + _signals[0]
+    if isinstance(error, DeformkitError):
+        return str(error), 3 if isinstance(error, MachineError) else 2
+    if isinstance(error, MemoryError):
+        return "Out of memory. Try a smaller --shape", 3
+    if isinstance(error, OSError):
+        return f"{error}. Check the path, and the free space there and in TMPDIR", 2
+    return None
+
+
 def run(command: Callable[[], Any], as_json: bool) -> None:
     """Print a command's report, or its error, and exit with the matching status."""
     try:
         with redirect_stdout(sys.stderr):  # what models and libraries print is no part of the report
             report = command()
-    except (DeformkitError, MemoryError) as error:
-        message = str(error) if isinstance(error, DeformkitError) else "Out of memory. Try a smaller --shape"
-        status = 3 if isinstance(error, MachineError | MemoryError) else 2
-        print(f"Error: {message}", file=sys.stderr)
+    except BaseException as error:
+        if (explanation := _explain(error)) is None:
+            raise
+        message, status = explanation
+        print(f"Error: {printable_lines(message)}", file=sys.stderr)
         if as_json:
             print(json.dumps({"error": message, "exit_status": status}, indent=2))
         raise typer.Exit(status) from None
-    print(json.dumps(report.as_json(), indent=2) if as_json else report)
+    print(json.dumps(report.as_json(), indent=2) if as_json else printable_lines(report))
     raise typer.Exit(getattr(report, "exit_status", 0))

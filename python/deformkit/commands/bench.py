@@ -16,11 +16,13 @@ import onnx_ir as ir
 from deformkit import files
 from deformkit.checking.inputs import Sample, generate, load_inputs, plan_samples
 from deformkit.errors import InputError
+from deformkit.memory import require_room
 from deformkit.model_file import ModelFile, load_model
 from deformkit.ort_adapter import ort_session, quiet_options, translated_errors
-from deformkit.passes.pipeline import adopted, save
+from deformkit.passes.pipeline import require_fit, runnable
 from deformkit.serving.models import is_onnx
 from deformkit.shapes import Profile, Shapes, as_profiles, noted_profiles
+from deformkit.text import printable
 
 _Inputs = files.PathLike | Mapping[str, Any] | None
 _PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
@@ -52,7 +54,8 @@ class BenchReport:
         layers, total = list(self.layers_ms.items()), sum(self.layers_ms.values()) or 1
         if rest := layers[_LAYERS_SHOWN:]:
             layers[_LAYERS_SHOWN:] = [(f"{len(rest)} more, which --json lists", sum(value for _, value in rest))]
-        return "\n".join([*lines, *(f"  {value:9.3f}  {value / total:6.1%}  {name}" for name, value in layers)])
+        lines += (f"  {value:9.3f}  {value / total:6.1%}  {name}" for name, value in layers)
+        return "\n".join(map(printable, lines))
 
 
 def bench(
@@ -70,6 +73,7 @@ def bench(
 def _feed(source: ModelFile, profiles: list[Profile], inputs: _Inputs) -> tuple[Sample, dict[str, np.ndarray]]:
     given = load_inputs(inputs, source)
     sample = plan_samples(source, profiles, given)[0]
+    require_room(source, sample.shapes)
     return sample, generate(source, sample, given)
 
 
@@ -96,17 +100,18 @@ def _report(
 def _bench_model(path: files.PathLike, profiles: list[Profile], inputs: _Inputs, seconds: float) -> BenchReport:
     source = load_model(path)
     sample, feed = _feed(source, profiles or noted_profiles(source), inputs)
-    source, conversion = adopted(source, as_profiles(sample.shapes))
-    with TemporaryDirectory(prefix="deformkit-") as folder, translated_errors(path):
-        runnable = Path(folder, source.path.name) if conversion.adopted else source.path
-        if conversion.adopted:
-            save(source.model, runnable)
-        session = ort_session(runnable)
+    with (
+        runnable(source, as_profiles(sample.shapes)) as ready,
+        TemporaryDirectory(prefix="deformkit-") as folder,
+        translated_errors(path),
+    ):
+        require_fit(ready, as_profiles(sample.shapes))
+        session = ort_session(ready.path)
         times = _latencies(lambda: session.run(None, feed), seconds)
 
         options = quiet_options()
         options.enable_profiling, options.profile_file_prefix = True, str(Path(folder, "profile"))
-        session = ort_session(runnable, options)
+        session = ort_session(ready.path, options)
         for _ in range(min(len(times), _PROFILED_RUNS)):
             session.run(None, feed)
         events = json.loads(Path(session.end_profiling()).read_bytes())

@@ -7,7 +7,7 @@ from typing import Any
 from deformkit import files
 from deformkit.errors import InputError
 from deformkit.model_file import load_model
-from deformkit.passes.pipeline import Conversion, converted, save, weights_path
+from deformkit.passes.pipeline import Conversion, converted, save
 from deformkit.shapes import Shapes, known_profiles
 
 
@@ -39,7 +39,7 @@ def convert(
     """
     source = load_model(model)
     in_place = Path(output).resolve() == source.path.resolve()
-    if not in_place and {Path(output).resolve(), weights_path(output)} & source.files:
+    if not in_place and {Path(output).resolve(), files.weights_path(output)} & source.files:
         raise InputError(f"Writing {output} would replace the weights of {model}. Name another file")
     result, conversion = converted(source, known_profiles(source, shapes), precision, portable)
     save(result.model, output)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import onnx
 
 from deformkit import files
-from deformkit.errors import MachineError
+from deformkit.errors import InputError, MachineError
 from deformkit.model_file import load_model
 from deformkit.shapes import METADATA_KEY, Profile, as_profiles
 
@@ -49,11 +49,17 @@ def export(
     differ are dynamic. The file notes the shapes, and `build` and `check` default to them.
     """
     profile = next(iter(as_profiles(shapes)), {})
+    named = (checkpoint, source.rpartition(":")[0])
+    sources = {Path(path).resolve() for path in named if path and Path(path).is_file()}
+    if sources & {Path(output).resolve(), files.weights_path(output)}:
+        raise InputError(f"Writing {output} would replace the model's checkpoint or code. Name another file")
     require_torch()
-    from deformkit_torch import export_source
+    from deformkit_torch import loading
 
-    adoption = export_source(source, Path(output), profile, None if checkpoint is None else Path(checkpoint))
-    return replace(note_shapes(output, profile), adoption=adoption)
+    model = loading.load_model(source, checkpoint)
+    with files.replacing(output) as draft:
+        adoption = loading.export_for_shapes(model, draft, profile)
+        return replace(note_shapes(draft, profile), model=str(output), adoption=adoption)
 
 
 def note_shapes(path: files.PathLike, profile: Profile) -> ExportReport:

@@ -10,11 +10,12 @@ import onnx_ir as ir
 
 from deformkit import files
 from deformkit.engine_note import read_note
-from deformkit.model_file import load_model
+from deformkit.model_file import load_model, operator_name
 from deformkit.operators import DOMAIN
 from deformkit.passes.pipeline import Conversion, converted
 from deformkit.serving.models import is_onnx
 from deformkit.shapes import Profile, Shapes, format_profile, known_profiles, profiles_as_json
+from deformkit.text import printable
 
 
 @dataclass(frozen=True)
@@ -51,8 +52,8 @@ class InspectReport:
         }
         if self.conversion:
             sections["A trial of convert"] = self.conversion.lines() or ["changed nothing"]
-        lines = ("\n  ".join([f"{title}:", *(rows or ["none"])]) for title, rows in sections.items())
-        return "\n".join([f"{self.file}: {self.description}", *lines])
+        lines = ("\n  ".join([f"{title}:", *map(printable, rows or ["none"])]) for title, rows in sections.items())
+        return "\n".join([printable(f"{self.file}: {self.description}"), *lines])
 
 
 def inspect(
@@ -64,11 +65,7 @@ def inspect(
     source = load_model(file)
     model = source.model
     nodes = list(model.graph.all_nodes())
-    custom = Counter(
-        f"{node.domain}::{node.op_type}" if node.domain else node.op_type
-        for node in nodes
-        if node.domain or not onnx.defs.has(node.op_type)
-    )
+    custom = Counter(operator_name(node) for node in nodes if node.domain or not onnx.defs.has(node.op_type))
     description = f"ONNX opset {model.opset_imports.get('')}, {len(nodes)} nodes"
     description += (
         f", from {model.producer_name} {model.producer_version or ''}".rstrip() if model.producer_name else ""

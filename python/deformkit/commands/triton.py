@@ -1,7 +1,7 @@
 """`deformkit triton`: write a model into a Triton model repository."""
 
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -11,13 +11,17 @@ import numpy as np
 from deformkit import files, native_libraries
 from deformkit.checking.inputs import load_inputs
 from deformkit.errors import InputError, MachineError
+from deformkit.memory import require_room
+from deformkit.model_file import ModelFile, load_model
 from deformkit.operators import PLUGIN_NAMESPACE
+from deformkit.passes.pipeline import require_fit, runnable
 from deformkit.serving import batching as batches
 from deformkit.serving import config as configs
 from deformkit.serving import repository as layout
 from deformkit.serving.models import Arrays, Model, is_onnx, open_engine, open_onnx
-from deformkit.shapes import Profile, ShapeRange, Shapes, as_profiles, complete, known_profiles
+from deformkit.shapes import Profile, ShapeRange, Shapes, as_profiles, complete, known_profiles, shapes_at
 from deformkit.trt.host_code import has_host_code
+from deformkit.trt.plan_header import require_whole
 
 _BACKENDS = {"ONNX model": ("onnxruntime", "python"), "engine": ("tensorrt", "python")}
 _HOST_CODE_OPTION = "--backend-config=tensorrt,version-compatible=true"
@@ -84,26 +88,24 @@ def triton(
     backend, warnings = _choose_backend(is_engine, backend)
     if onnx is not None and not is_engine:
         raise InputError(f"--onnx describes an engine, and {model} is none")
-    opened, given = _open(model, onnx, shapes, inputs)
-    contents = _contents(Path(model), opened, backend, warnings)
-    if is_engine and has_host_code(files.read(model)):
-        warnings.append(
-            "the engine holds host code, which the server runs only if you trust the file and "
-            + ("set DEFORMKIT_ALLOW_HOST_CODE=1" if backend == "python" else f"add {_HOST_CODE_OPTION} to its command")
-        )
-    decision = batches.decide(opened, given, batching, max_batch_size, bounded=is_engine)
-    model_file = layout.ENGINE_FILE if is_engine else layout.ONNX_FILE
-    settings = configs.Settings(name, backend, model_file, is_engine, decision.limit, max_queue_delay_us, instances)
-    config = configs.describe(opened, settings)
-    warm_up = _warm_up(opened, given, decision.limit, warnings)
+    if is_engine:
+        warnings += _examine_engine(model, backend, is_loaded=onnx is None)
+    with _source(onnx if is_engine else model, shapes) as source:
+        opened, given = _open(model, source, shapes, inputs)
+        contents = _contents(Path(model), opened, backend, warnings)
+        decision = batches.decide(opened, given, batching, max_batch_size, bounded=is_engine)
+        model_file = layout.ENGINE_FILE if is_engine else layout.ONNX_FILE
+        settings = configs.Settings(name, backend, model_file, is_engine, decision.limit, max_queue_delay_us, instances)
+        config = configs.describe(opened, settings)
+        warm_up = _warm_up(opened, given, decision.limit, warnings)
 
-    def configure(version: int) -> tuple[str, dict[str, bytes]]:
-        library = native_libraries.ONNXRUNTIME.file_name
-        configs.pin(config, version, [f"{name}/{version}/{library}"] if library in contents else [])
-        data = configs.add_warm_up(config, warm_up, version) if warm_up else {}
-        return configs.to_text(config), data
+        def configure(version: int) -> tuple[str, dict[str, bytes]]:
+            library = native_libraries.ONNXRUNTIME.file_name
+            configs.pin(config, version, [f"{name}/{version}/{library}"] if library in contents else [])
+            data = configs.add_warm_up(config, warm_up, version) if warm_up else {}
+            return configs.to_text(config), data
 
-    version = layout.add_version(Path(repository, name), contents, configure)
+        version = layout.add_version(Path(repository, name), contents, configure)
     command = layout.server_command(Path(repository))
     return TritonReport(str(repository), name, version, backend, *decision, command, warnings)
 
@@ -126,14 +128,31 @@ def _uses_rtx() -> bool:
     return IS_RTX
 
 
+def _examine_engine(path: files.PathLike, backend: str, is_loaded: bool) -> list[str]:
+    plan = files.read(path)
+    if not is_loaded:
+        require_whole(path, plan)
+    if not has_host_code(plan):
+        return []
+    remedy = "set DEFORMKIT_ALLOW_HOST_CODE=1" if backend == "python" else f"add {_HOST_CODE_OPTION} to its command"
+    return [f"the engine holds host code, which the server runs only if you trust the file and {remedy}"]
+
+
+def _source(path: files.PathLike | None, shapes: Shapes | None) -> AbstractContextManager[ModelFile | None]:
+    if path is None:
+        return nullcontext()
+    source = load_model(path)
+    return runnable(source, known_profiles(source, shapes))
+
+
 def _open(
     path: files.PathLike,
-    onnx: files.PathLike | None,
+    source: ModelFile | None,
     shapes: Shapes | None,
     inputs: files.PathLike | Mapping[str, Any] | None,
 ) -> tuple[Model, Arrays]:
-    if is_onnx(path) or onnx is not None:
-        model = open_onnx(onnx or path)
+    if source:
+        model = open_onnx(source)
     elif as_profiles(shapes):
         raise InputError("An engine holds its own shapes. Drop --shape, or add the --onnx file that it was built from")
     else:
@@ -147,9 +166,9 @@ def _open(
     if not model.inputs:
         raise InputError(f"{path} has no inputs, and Triton serves no such model")
     given = load_inputs(inputs, model.signature)
-    if source := model.source:
+    if source:
         model.profiles = known_profiles(source, shapes)
-        if not model.profiles and onnx is not None:
+        if not model.profiles and not is_onnx(path):
             model.profiles = [complete({}, source.inputs)]
         elif not model.profiles:
             try:
@@ -157,6 +176,9 @@ def _open(
             except InputError:
                 if given:
                     raise
+        require_fit(source, model.profiles)
+        if model.profiles:
+            require_room(source, shapes_at(model.profiles[0], "best"))
     if given:
         model.run(_feed(model, given))  # wrong inputs are the user's error, and no doubt about the model
     return model, given

@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from deformkit.errors import InputError
-from deformkit.model_file import extents, infer_shapes, node_label
+from deformkit.model_file import REPAIR_NODE, extents, infer_shapes, node_label
 from deformkit.onnx_graph import attach_function_bodies
 from deformkit.onnx_graph.bodies import MINIMUM_OPSET
 from deformkit.operators import DOMAIN
@@ -212,19 +212,19 @@ _ADOPTERS: dict[str, Callable[[_Foreign], ir.Value]] = {
 }
 
 
-def _foreign_nodes(model: ir.Model) -> list[ir.Node]:
+def foreign_nodes(model: ir.Model) -> list[ir.Node]:
     nodes = (node for node in model.graph.all_nodes() if node.op_type in _ADOPTERS)
     return [node for node in nodes if node.op_type != "DeformConv" or not node.domain]
 
 
 def adopt(probe: Probe) -> list[Change]:
     model = probe.model
-    if not _foreign_nodes(model):
+    if not foreign_nodes(model):
         return []
     require_opset(model, MINIMUM_OPSET, "A deformkit node")
     infer_shapes(model)
     changes = []
-    for node in _foreign_nodes(model):
+    for node in foreign_nodes(model):
         source = _Foreign(node, probe)
         try:
             output = _ADOPTERS[node.op_type](source)
@@ -232,7 +232,7 @@ def adopt(probe: Probe) -> list[Change]:
             changes.append(Change(node.op_type, [name_of(node)], None, str(reason)))
             continue
         except InputError as error:
-            raise InputError(f"Node {node_label(node)}: {error}") from None
+            raise InputError(f"Node {node_label(node)}: {error}. {REPAIR_NODE}") from None
         # What an exporter says of a foreign node's output is a guess, and often the wrong one.
         if not node.outputs[0].is_graph_output():
             node.outputs[0].shape = None

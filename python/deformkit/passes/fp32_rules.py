@@ -59,6 +59,35 @@ def coordinate_inputs(node: ir.Node, dtype: ir.DataType) -> tuple[int, ...]:
     return _RESIZE_COORDINATES if op_of(node) == "Resize" else _COORDINATES.get(op_of(node), ())
 
 
+def mask_deciders(model: ir.Model) -> set[ir.Node]:
+    """All that masks are computed from. Rounding anywhere in it would select other pixels, whose error is total."""
+    nodes = list(model.graph.all_nodes())
+    owners: dict[object, ir.Node] = {graph: node for node in nodes for graph in _branches(node)}
+    stack = [
+        value
+        for node in nodes
+        if node.domain == DOMAIN
+        for value, entry in zip(node.inputs, OPERATORS[node.op_type].inputs, strict=False)
+        if value is not None and entry.role == Role.SELECTOR
+    ]
+    deciders: set[ir.Node] = set()
+    while stack:
+        value = stack.pop()
+        node = owners.get(value.graph) if value.is_graph_input() else value.producer()
+        if node is not None and node not in deciders and op_of(node) not in SHAPE_READERS:
+            deciders.add(node)
+            stack += _sources(node)
+    return deciders
+
+
+def _branches(node: ir.Node) -> list[ir.Graph]:
+    return [item.value for item in node.attributes.values() if item.type == ir.AttributeType.GRAPH]
+
+
+def _sources(node: ir.Node) -> list[ir.Value]:
+    return [*inputs_of(node), *(output for branch in _branches(node) for output in branch.outputs)]
+
+
 class Fp32Plan:
     """`nodes` stay in fp32. `offset_layers` go to the half type, but their output is a coordinate."""
 
@@ -72,6 +101,8 @@ class Fp32Plan:
             if self._constants.issuperset(inputs_of(node)) and op_of(node) not in _ALWAYS:
                 self._constants.update(node.outputs)
         self._keep_what_follows(self._keep_coordinates())
+        self.nodes |= (deciders := mask_deciders(model))
+        self.offset_layers = [layer for layer in self.offset_layers if layer not in deciders]
 
     def half_inputs(self, node: ir.Node) -> Iterator[tuple[int, str]]:
         """Each fp32 input that may take the half type, with the name of its type in the operator's signature."""
@@ -125,8 +156,7 @@ class Fp32Plan:
             self.nodes.add(node)
             coordinates.update(node.outputs)
             if weight is None:
-                branches = (item.value for item in node.attributes.values() if item.type == ir.AttributeType.GRAPH)
-                stack += [*node.inputs, *(output for branch in branches for output in branch.outputs)]
+                stack += _sources(node)
         return coordinates
 
     def _keep_what_follows(self, precise: set[ir.Value]) -> None:

@@ -14,17 +14,19 @@ from onnx_ir.passes.common import InlinePass, RemoveInitializersFromInputsPass
 
 from deformkit import files
 from deformkit.errors import InputError
-from deformkit.model_file import ModelFile, load_model, node_label, tensors, validated
+from deformkit.memory import require_room
+from deformkit.model_file import ModelFile, load_model, node_label, tensors, unknown_operators, validated
 from deformkit.onnx_graph import attach_function_bodies, node_attributes
 from deformkit.operators import DOMAIN
-from deformkit.passes.adoption import adopt
+from deformkit.passes.adoption import adopt, foreign_nodes
 from deformkit.passes.attention import fuse_attention
 from deformkit.passes.attention_inputs import fold_attention_inputs
 from deformkit.passes.convolutions import fold_convolutions
-from deformkit.passes.editing import Change, Nodes, inputs_of, op_of, tidy
+from deformkit.passes.editing import Change, Nodes, tidy
 from deformkit.passes.precision import Layers, convert_precision, precision_type
 from deformkit.passes.probe import Probe
-from deformkit.shapes import Profile
+from deformkit.shapes import Profile, format_shapes, shapes_at
+from deformkit.text import printable
 
 _LARGEST_INLINE_WEIGHTS = 1 << 30  # half of what a protobuf holds, so that there is room for them in fp32
 
@@ -39,6 +41,7 @@ class Conversion:
     precision: str | None = None
     layers: Layers | None = None
     inlined: int = 0  # deformkit nodes that became standard operators
+    unknown: list[str] = field(default_factory=list)  # operators that are neither standard nor deformkit's
 
     @property
     def changes_numbers(self) -> bool:
@@ -57,6 +60,7 @@ class Conversion:
             "precision": self.precision,
             "layers": self.layers._asdict() if self.layers else None,
             "inlined": self.inlined,
+            "unknown": self.unknown,
         }
 
     def lines(self) -> list[str]:
@@ -79,21 +83,47 @@ class Conversion:
             lines.append(
                 f"{self.precision}: {self.layers.converted} of {total} convolutions, products and custom nodes"
             )
+            if count := len(self.layers.mask_layers):
+                lines.append(f"kept {count} in fp32 because they decide a MaskedConv2d's mask")
         if self.inlined:
             lines.append(f"wrote {self.inlined} deformkit nodes in standard operators")
-        return lines
+        if self.unknown:
+            lines.append(f"kept unknown operators, which the runtime must supply: {', '.join(self.unknown)}")
+        return list(map(printable, lines))
 
 
 def adopted(source: ModelFile, profiles: Sequence[Profile]) -> tuple[ModelFile, Conversion]:
     """The same computation, in nodes that deformkit can run. `source` is used up."""
-    _require_inputs(source.model)
+    _refuse_hard_links(source)
     # In earlier versions every initializer has to be an input too.
     source.model.ir_version = max(source.model.ir_version, onnx.IR_VERSION_2019_1_22)
     RemoveInitializersFromInputsPass()(source.model)
     changes = adopt(Probe(source.path, source.model, profiles))
     if changes:
         tidy(source.model)
-    return validated(source.path, source.model), Conversion(changes)
+    source = validated(source.path, source.model)
+    require_fit(source, profiles)
+    return source, Conversion(changes, unknown=unknown_operators(source.model))
+
+
+def require_fit(source: ModelFile, profiles: Sequence[Profile]) -> None:
+    """At each maximum, the tensors must fit some GPU, and agree with the attributes of deformkit's nodes."""
+    for shapes in (shapes_at(profile, "maximum") for profile in profiles):
+        sized = require_room(source, shapes, on_gpu=True)
+        try:
+            validated(source.path, sized)
+        except InputError as error:
+            raise InputError(f"At {format_shapes(shapes)}: {error}, or give another --shape") from None
+
+
+@contextmanager
+def runnable(source: ModelFile, profiles: Sequence[Profile]) -> Iterator[ModelFile]:
+    """`source`, or a temporary file in which its foreign nodes are adopted. `source` is used up."""
+    if not foreign_nodes(source.model):
+        yield source
+        return
+    with _temporary(adopted(source, profiles)[0]) as result:
+        yield result
 
 
 def optimised(
@@ -129,14 +159,11 @@ def converted(
     return optimised(source, conversion, profiles, precision, portable), conversion
 
 
-def _require_inputs(model: ir.Model) -> None:
-    """The passes rely on this much. ONNX's own checker would refuse the foreign nodes that they are there to mend."""
-    opset = model.opset_imports.get("", 1)
-    for node in model.graph.all_nodes():
-        is_standard = onnx.defs.has(op_of(node), opset)
-        is_short = is_standard and len(node.inputs) < onnx.defs.get_schema(node.op_type, opset).min_input
-        if is_short or any(value.graph is None for value in inputs_of(node)):
-            raise InputError(f"Node {node_label(node)} lacks an input, so the model is damaged. Export it again")
+def _refuse_hard_links(source: ModelFile) -> None:
+    """ONNX's libraries read no such weights, which could be any file of the disk."""
+    for path in source.files - {source.path.resolve()}:
+        if path.stat().st_nlink > 1:
+            raise InputError(f"The weights file {path} is a hard link, which ONNX refuses. Put a copy in its place")
 
 
 def _normalise_nodes(source: ModelFile) -> None:
@@ -164,19 +191,13 @@ def _is_large(model: ir.Model) -> bool:
     return sum(inline) > _LARGEST_INLINE_WEIGHTS
 
 
-def weights_path(path: files.PathLike) -> Path:
-    target = Path(path).resolve()
-    return target.with_name(f"{target.name}.data")
-
-
 def save(model: ir.Model, path: files.PathLike) -> None:
     """Write one file, or put the weights in a second one if they are too large for that."""
     with files.replacing(path) as draft:
         if sum(tensor.nbytes for tensor in tensors(model)) <= _LARGEST_INLINE_WEIGHTS:
             ir.save(ir.external_data.load_to_model(model), draft, format="protobuf")
         else:
-            ir.save(model, draft, format="protobuf", external_data=weights_path(path).name)
-            draft.with_name(weights_path(path).name).replace(weights_path(path))
+            ir.save(model, draft, format="protobuf", external_data=files.weights_path(draft).name)
 
 
 @contextmanager
@@ -185,6 +206,12 @@ def serializable(source: ModelFile) -> Iterator[ModelFile]:
     if not _is_large(source.model):
         yield source
         return
+    with _temporary(source) as result:
+        yield result
+
+
+@contextmanager
+def _temporary(source: ModelFile) -> Iterator[ModelFile]:
     with TemporaryDirectory(prefix="deformkit-") as folder:
         save(source.model, Path(folder, source.path.name))
         yield load_model(Path(folder, source.path.name))

@@ -21,7 +21,7 @@ from deformkit.passes.editing import (
     op_of,
     tidy,
 )
-from deformkit.passes.fp32_rules import Fp32Plan, is_layer
+from deformkit.passes.fp32_rules import Fp32Plan, is_layer, mask_deciders
 from deformkit.passes.opset import require_opset
 
 PRECISIONS = {"fp32": FLOAT, "fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
@@ -33,6 +33,7 @@ class Layers(NamedTuple):
 
     converted: int  # how many have the type that was asked for
     others: list[str]
+    mask_layers: list[str]  # those of the others that decide a mask
 
 
 def precision_type(precision: str) -> ir.DataType:
@@ -62,8 +63,9 @@ def convert_precision(model: ir.Model, precision: str) -> Layers:
 
 def _layers(model: ir.Model, dtype: ir.DataType) -> Layers:
     layers = list(filter(is_layer, model.graph.all_nodes()))
-    others = [name_of(node) for node in layers if node.outputs[0].dtype != dtype]
-    return Layers(len(layers) - len(others), others)
+    others, deciders = [node for node in layers if node.outputs[0].dtype != dtype], mask_deciders(model)
+    mask_layers = [name_of(node) for node in others if node in deciders]
+    return Layers(len(layers) - len(others), list(map(name_of, others)), mask_layers)
 
 
 def widen(model: ir.Model) -> None:

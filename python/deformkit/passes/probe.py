@@ -10,12 +10,13 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from deformkit.errors import DeformkitError
+from deformkit.memory import require_room
 from deformkit.model_file import extents, validated
 from deformkit.operators import DOMAIN, DOMAIN_VERSION
 from deformkit.ort_adapter import KernelSession, quiet_options, translated_errors
 from deformkit.passes.editing import FLOAT, Unsupported, constant_of, tidy
 from deformkit.passes.precision import widen
-from deformkit.shapes import Profile, Shape, format_shape
+from deformkit.shapes import Profile, Shape, format_shapes, shapes_at
 
 _Extents = Mapping[str, Shape] | tuple[int, int]  # each input's shape, or a guess for the even and the odd axes
 _GUESSES = ((256, 320), (384, 448))
@@ -49,16 +50,14 @@ class Probe:
         widen(copy)
         tidy(copy)
         try:
-            session = self._open(copy)
+            source = validated(self.path, copy)
+            session = self._open(copy.clone())
         except DeformkitError as error:
             raise Unsupported(f"the model has to be run to tell, and {error}") from None
 
         runs, tried, failures = [], [], []
         first = self._profiles[0] if self._profiles else {}
-        given: list[_Extents] = [
-            {name: getattr(shapes, point) for name, shapes in first.items()} for point in ("minimum", "best")
-        ]
-        given = given if first else []
+        given: list[_Extents] = [shapes_at(first, point) for point in ("minimum", "best") if first]
         # A batch of 2 comes first, because 1 hides where the batch axis is.
         plans: dict[int, list[_Extents]] = {2: [*given, _GUESSES[0]], 1: [_GUESSES[1], *given[::-1]]}
         for batch, attempts in plans.items():
@@ -71,12 +70,13 @@ class Probe:
                 ):
                     failures.append("its dynamic axes are too many to guess")
                     continue
-                feed = {str(value.name): _draw(value, shape) for value, shape in planned.items()}
-                described = " ".join(f"{name}:{format_shape(array.shape)}" for name, array in feed.items())
-                if described in tried:
+                by_name = {str(value.name): shape for value, shape in planned.items()}
+                if (described := format_shapes(by_name)) in tried:
                     continue
                 tried.append(described)
                 try:
+                    require_room(source, by_name)
+                    feed = {str(value.name): _draw(value, shape) for value, shape in planned.items()}
                     with translated_errors(described):
                         arrays = session.run(None, feed)
                 except DeformkitError as error:

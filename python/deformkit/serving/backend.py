@@ -14,6 +14,7 @@ import triton_python_backend_utils as triton
 
 from deformkit.errors import DeformkitError, InputError, MachineError
 from deformkit.gpu import dlpack
+from deformkit.model_file import load_model
 from deformkit.serving import FORMAT, FORMAT_PARAMETER, MODEL_PARAMETER
 from deformkit.serving.models import Arrays, Tensor, is_onnx, open_engine, open_onnx
 
@@ -33,7 +34,7 @@ class TritonPythonModel:
         path = Path(args["model_repository"], args["model_version"], parameters[MODEL_PARAMETER])
         if is_onnx(path):
             instances = sum(group["count"] for group in config["instance_group"])
-            self._model = open_onnx(path, threads=max(1, len(os.sched_getaffinity(0)) // instances))
+            self._model = open_onnx(load_model(path), threads=max(1, len(os.sched_getaffinity(0)) // instances))
         else:
             self._model = open_engine(path, int(args["model_instance_device_id"]))
         self._batched = config["max_batch_size"] > 0

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from deformkit.errors import InputError
+from deformkit.errors import InputError, TooLarge
+from deformkit.memory import require_room
 from deformkit.model_file import values
 from deformkit.ort_adapter import HALF_TYPES
 from deformkit.serving.models import Arrays, Model, Tensor
@@ -93,6 +94,10 @@ class _Trial:
             raise _Unproven("nothing says what shapes to try it at, so give --shape or --inputs")
         shapes = {name: shapes.best[1:] for name, shapes in model.profiles[0].items()}
         shapes |= {name: array.shape[1:] for name, array in given.items()}
+        try:
+            require_room(model.signature, {name: (count, *shape) for name, shape in shapes.items()})
+        except TooLarge as error:
+            raise _Unproven(f"there is no room for a trial ({error})") from None
         self._feed = {name: self._draw(tensor, (count, *shapes[name])) for name, tensor in model.inputs.items()}
         for name, array in self._feed.items():
             if name in given:

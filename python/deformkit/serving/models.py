@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from deformkit.errors import InputError
 from deformkit.files import PathLike
-from deformkit.model_file import ModelFile, extents, load_model
+from deformkit.model_file import ModelFile, extents
 from deformkit.ort_adapter import ort_session, quiet_options, translated_errors
 from deformkit.shapes import Profile, Shape
 
@@ -44,10 +44,10 @@ def is_onnx(path: PathLike) -> bool:
     return suffix == ".onnx"
 
 
-def open_onnx(path: PathLike, threads: int = 0) -> Model:
-    source, options = load_model(path), quiet_options()
+def open_onnx(source: ModelFile, threads: int = 0) -> Model:
+    options = quiet_options()
     options.intra_op_num_threads = threads
-    session = ort_session(path, options)
+    session = ort_session(source.path, options)
     inputs = {name: _describe(value, extents(value)) for name, value in source.inputs.items()}
     # onnxruntime's shapes are the file's, completed by inference.
     shapes = {

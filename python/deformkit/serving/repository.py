@@ -77,7 +77,7 @@ def add_version(folder: Path, contents: Contents, configure: Callable[[int], tup
     """
     files.make_folder(folder)
     try:
-        with _locked(folder), TemporaryDirectory(dir=folder, prefix=".deformkit-") as temporary:
+        with files.writing(folder), _locked(folder), TemporaryDirectory(dir=folder, prefix=".deformkit-") as temporary:
             version, draft = _last_version(folder) + 1, Path(temporary)
             config, warm_up = configure(version)
             beside = {f"warmup/{name}": data for name, data in warm_up.items()}
@@ -85,11 +85,10 @@ def add_version(folder: Path, contents: Contents, configure: Callable[[int], tup
                 beside[f"configs/before-{version}.pbtxt"] = folder / CONFIG
             inside = {f"{version}/{name}": data for name, data in contents.items()}
             _write(draft, inside | beside | {CONFIG: config.encode()})
-            for name in (*beside, str(version), CONFIG):  # until the last, the earlier version is the one served
+            for name in beside:
                 (folder / name).parent.mkdir(exist_ok=True)
-                (draft / name).replace(folder / name)
-    except OSError as error:
-        raise InputError(f"Can't write {folder}: {error.strerror}") from None
+            # Until the last, the earlier version is the one served.
+            files.move_all([(draft / name, folder / name) for name in (*beside, str(version), CONFIG)])
     finally:
         with suppress(OSError):
             folder.rmdir()  # an empty folder would be a broken model to Triton

@@ -23,6 +23,7 @@ from threading import Thread
 from typing import Any, NamedTuple, Self
 
 from deformkit.errors import InputError, MachineError
+from deformkit.text import printable
 
 GRACE_SECONDS = 5  # for requests that are under way when the server is told to stop
 _LOG = logging.getLogger("deformkit.triton")
@@ -230,7 +231,7 @@ def _run_and_log(
             is_complaint = not _ROUTINE.search(line)
             if is_complaint:
                 complaints.append(line.rstrip())
-            _LOG.log(logging.WARNING if is_complaint and ready.done() else logging.INFO, "%s", line.rstrip())
+            _LOG.log(logging.WARNING if is_complaint and ready.done() else logging.INFO, "%s", printable(line.rstrip()))
             if _READY in line and not ready.done():
                 ready.set_result(True)
     if not ready.done():

@@ -15,7 +15,7 @@ from polygraphy.logger import G_LOGGER
 from deformkit import files, native_libraries
 from deformkit.callback_errors import Watch
 from deformkit.errors import InputError, MachineError
-from deformkit.model_file import ModelFile
+from deformkit.model_file import REPLACE_UNKNOWN, ModelFile, unknown_operators
 from deformkit.operators import PLUGIN_NAMESPACE
 from deformkit.shapes import Profile
 from deformkit.trt import sdk
@@ -64,7 +64,9 @@ def build_engine(
     with Watch():
         # Early TensorRT 10 prefers a function body to a plugin, so it is shown none.
         if not parser.parse(source.serialize(function_bodies=False), str(source.path)):
-            reasons = (_describe(parser.get_error(index)) for index in range(parser.num_errors))
+            reasons = [_describe(parser.get_error(index)) for index in range(parser.num_errors)]
+            if unknown := unknown_operators(source.model):
+                reasons.append(f"Only a plugin of its own can run {', '.join(unknown)}. {REPLACE_UNKNOWN}")
             raise InputError("\n  ".join([f"{sdk.NAME} can't read {source.path}:", *reasons]))
     network.name = source.model.graph.name or ""  # `build` notes the precision and the nodes there
     _require_plugin_layers(source, network)

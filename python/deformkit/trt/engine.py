@@ -12,6 +12,7 @@ from deformkit.gpu.driver import Gpu
 from deformkit.shapes import Profile, ShapeRange
 from deformkit.trt import sdk
 from deformkit.trt.host_code import has_host_code
+from deformkit.trt.plan_header import builder_version, require_whole
 from deformkit.trt.plugin import register_plugins
 from deformkit.trt.sdk import LOGGER, ONNX_TYPES, trt
 
@@ -32,19 +33,24 @@ class Engine:
                 f"{path} holds a library of host code, such as embedded plugins, which loading it would run. "
                 "If you trust the file, set DEFORMKIT_ALLOW_HOST_CODE=1 (or pass allow_host_code=True to Engine)"
             )
-        self.gpu = Gpu(device)
+        try:
+            self.gpu = Gpu(device)
+        except MachineError:
+            require_whole(path, plan)  # no other machine would load it either
+            raise
         register_plugins()
         trt.init_libnvinfer_plugins(LOGGER, "")
         with self.gpu, Watch() as watch:
             self.native = _deserialize(plan, allow_host_code)
         if self.native is None:
+            require_whole(path, plan)
             require_support(self.gpu)
-            raise InputError(
-                watch.explain(
-                    f"{sdk.NAME} can't load {path} on {self.gpu}. "
-                    "If it is damaged, or comes from another TensorRT version or GPU, build it again here."
-                )
-            )
+            version = builder_version(plan)
+            cause = f"Version {version} built it"
+            if version in (None, trt.__version__):
+                cause = "It is damaged, or comes from another TensorRT version or GPU"
+            failure = f"{sdk.NAME} can't load {path} on {self.gpu}. {cause}, so build it again here."
+            raise InputError(watch.explain(failure))
         self.inputs: dict[str, np.dtype] = {}
         self.outputs: dict[str, np.dtype] = {}
         for name in map(self.native.get_tensor_name, range(self.native.num_io_tensors)):

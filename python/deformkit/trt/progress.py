@@ -3,6 +3,7 @@
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
 
+from deformkit.text import printable
 from deformkit.trt.sdk import trt
 
 
@@ -26,7 +27,7 @@ class BuildProgress(trt.IProgressMonitor):
         self._tasks: dict[str, TaskID] = {}
 
     def phase_start(self, phase: str, parent: str | None, steps: int) -> None:
-        self._tasks[phase] = self.bars.add_task("  " * len(self._tasks) + phase, total=steps)
+        self._tasks[phase] = self.bars.add_task("  " * len(self._tasks) + printable(phase), total=steps)
 
     def step_complete(self, phase: str, step: int) -> bool:
         if phase in self._tasks:

@@ -14,7 +14,7 @@ from deformkit.errors import InputError, MachineError
 from deformkit.files import PathLike
 from deformkit.gpu.arrays import DeviceArray, View, is_torch_tensor, view
 from deformkit.gpu.driver import Gpu, Graph, Stream
-from deformkit.shapes import Shape, format_profile, format_shape
+from deformkit.shapes import Shape, format_profile, format_shape, format_shapes
 from deformkit.trt.engine import Engine
 from deformkit.trt.sdk import IS_RTX, trt
 
@@ -156,7 +156,7 @@ class Runner:
             return
         profiles = self.engine.profiles
         fitting = [i for i, profile in enumerate(profiles) if all(profile[n].holds(s) for n, s in shapes.items())]
-        described = " ".join(f"{name}:{format_shape(shape)}" for name, shape in shapes.items())
+        described = format_shapes(shapes)
         if not fitting:
             raise InputError(
                 f"The engine takes {' or '.join(map(format_profile, profiles))}, but got {described}. "

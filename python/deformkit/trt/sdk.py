@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from deformkit import callback_errors
 from deformkit.errors import InputError, MachineError
+from deformkit.text import printable_lines
 
 _PRODUCTS = {"tensorrt": "TensorRT", "tensorrt_rtx": "TensorRT-RTX"}
 INSTALL_FULL = "pip install tensorrt-cu13"
@@ -80,7 +81,7 @@ class _Logger(trt.ILogger):
         level = self._levels.get(severity, logging.DEBUG)
         if level == logging.ERROR and callback_errors.log(message):
             level = logging.INFO
-        self._log.log(level, "%s", message)
+        self._log.log(level, "%s", printable_lines(message))
 
 
 LOGGER = _Logger()  # TensorRT keeps the first logger that it is given, for the life of the process
