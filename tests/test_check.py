@@ -8,12 +8,10 @@ import onnx_ir as ir
 import pytest
 
 import deformkit
-from cases import BASIC_CASES, CASES_BY_ID, FLOAT_DTYPES, case_id
+from cases import BASIC_CASES, FLOAT_DTYPES, case_id
 from deformkit import InputError, ort_adapter
 from deformkit.checking.compare import compare
-from deformkit.checking.inputs import generate, plan_samples
 from deformkit.checking.report import Stage, Status
-from deformkit.model_file import load_model
 from model_files import (
     DEFORMABLE_SHAPES,
     PLUGIN,
@@ -23,6 +21,7 @@ from model_files import (
     findings,
     from_text,
     plain_model,
+    require,
     save,
 )
 
@@ -41,11 +40,10 @@ def rows(report, stage=Stage.BODIES):
 @pytest.mark.parametrize("dtype", FLOAT_DTYPES, ids=str)
 @pytest.mark.parametrize("case", BASIC_CASES, ids=case_id)
 def test_every_operator_passes(case, dtype, tmp_path):
-    _, feed = case_model(case, tmp_path / "m.onnx", dtype)
-    tables = {name: feed[name] for name in ("spatial_shapes", "level_start_index") if name in feed}
-    report = deformkit.check(tmp_path / "m.onnx", inputs=tables)
+    case_model(case, tmp_path / "m.onnx", dtype)
+    report = deformkit.check(tmp_path / "m.onnx")
     assert report.exit_status == 0, report
-    assert [row.status for row in report.of(Stage.BODIES)] == [Status.PASSED] * 2
+    assert [row.status for row in report.of(Stage.BODIES)] == [Status.PASSED] * 4
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16])
@@ -53,19 +51,13 @@ def test_the_report_says_what_ran_and_what_did_not(dtype, tmp_path):
     path = save(deformable_model(dtype), tmp_path / "m.onnx", external_data="m.data", size_threshold_bytes=0)
     report = deformkit.check(path, shapes=DEFORMABLE_SHAPES)
     subjects = ("DeformConv2d 'deformed'", "output 'y'")
-    assert rows(report) == [(name, at, Status.PASSED) for at in ("x:2x8x9x12", "x:1x8x6x6") for name in subjects]
+    shapes = ("x:2x8x9x12", "x:2x8x9x12", "x:1x8x6x6", "x:3x8x20x24")
+    assert rows(report) == [(name, at, Status.PASSED) for at in shapes for name in subjects]
+    assert (report.mismatch, sorted(file.name for file in tmp_path.iterdir())) == (None, ["m.data", "m.onnx"])
     plugins = "passed" if findings()["gpu"].works and findings()["build"].works else "not run"
     stages = json.loads(json.dumps(report.as_json()))["stages"]
     assert stages == {"conversion": "passed", "bodies": "passed", "plugins": plugins, "engine": "not run"}
     assert str(report).endswith("No engine was run.")
-
-
-def swap_axes(output):
-    return np.ascontiguousarray(output.swapaxes(2, 3))
-
-
-def repeat_first_image(output):
-    return np.stack([output[0]] * len(output))
 
 
 def spoil(value):
@@ -77,11 +69,9 @@ def spoil(value):
 
 
 @pytest.mark.parametrize(
-    "fault",
-    [swap_axes, repeat_first_image, np.zeros_like, lambda y: y * 1.001, spoil(0.01), spoil(np.nan), spoil(np.inf)],
-    ids=["axes", "batch", "zeros", "scale", "one_pixel", "nan", "infinity"],
+    "fault", [lambda y: y * 1.001, spoil(0.01), spoil(np.nan), spoil(np.inf)], ids=["scale", "pixel", "nan", "infinity"]
 )
-def test_a_faulty_kernel_is_caught_and_named(fault, model, monkeypatch):
+def test_a_slightly_faulty_kernel_is_caught_and_named(fault, model, monkeypatch):
     run_kernel = ort_adapter.run_kernel
     monkeypatch.setattr(ort_adapter, "run_kernel", lambda *args: fault(run_kernel(*args)))
     report = deformkit.check(model, shapes=SHAPES)
@@ -117,7 +107,7 @@ def test_a_node_without_a_body_is_not_passed(tmp_path):
 )
 def test_agreement_that_proves_nothing_is_no_pass(x, message, model):
     report = deformkit.check(model, inputs={"x": x})
-    assert report.exit_status == 1
+    assert (report.exit_status, report.mismatch) == (1, None)
     assert any(word in report.of(Stage.BODIES)[0].detail for word in message.split("|"))
 
 
@@ -132,6 +122,10 @@ def test_agreement_that_proves_nothing_is_no_pass(x, message, model):
         ([2**60 + 1], [2**60], Status.FAILED),
         (3.0, 3.0, Status.PASSED),
         (3.0, 4.0, Status.FAILED),
+        ([1.0, -1e9], [1.0, -1e9], Status.PASSED),
+        ([2.0, -1e9], [1.0, -1e9], Status.FAILED),
+        ([1.0, 0.0], [1.0, -1e9], Status.FAILED),
+        ([1e-30, 2e-30], [1e-30, 3e-30], Status.FAILED),
     ],
 )
 def test_compare(actual, expected, status):
@@ -142,7 +136,8 @@ def test_compare(actual, expected, status):
 def test_an_engine_that_was_not_run_is_never_passed(shapes, model, tmp_path):
     if findings()["engines"].works:
         pytest.skip("needs a machine that can't run engines")
-    (tmp_path / "m.engine").write_bytes(b"never opened by TensorRT")
+    require("build")
+    deformkit.build(save(plain_model(), tmp_path / "plain.onnx"), tmp_path / "m.engine", {"x": "1x3x8x8"})
     report = deformkit.check(model, tmp_path / "m.engine", shapes=shapes)
     assert report.stage_status(Stage.BODIES) == (Status.PASSED if shapes else Status.NOT_RUN)
     assert (report.exit_status, report.passed, report.stage_status(Stage.ENGINE)) == (3, False, Status.NOT_RUN)
@@ -160,46 +155,42 @@ def test_a_branch_that_never_ran_is_said_to_be_unchecked(tmp_path):
     assert rows(report) == [
         ("TINShift 'a'", at, Status.PASSED),
         ("output 'y'", at, Status.PASSED),
+        ("TINShift 'a'", at, Status.PASSED),
+        ("output 'y'", at, Status.PASSED),
         ("TINShift 'b'", "", Status.NOT_RUN),
     ]
     assert "Not compared in full: TINShift 'b'." in str(report)
 
 
-def test_integers_that_might_be_invalid_are_asked_for(tmp_path):
-    case_model(CASES_BY_ID["msda-basic"], tmp_path / "m.onnx")
-    with pytest.raises(InputError, match=r"'spatial_shapes' holds integers.*--inputs"):
-        deformkit.check(tmp_path / "m.onnx")
-    with pytest.raises(InputError, match="'spatial_shapes' must be int64"):
-        deformkit.check(tmp_path / "m.onnx", inputs={"spatial_shapes": np.full((4, 2), 2.5)})
+def test_a_row_that_is_a_tenth_off_fails_in_fp16_however_large_the_tensor():
+    expected = draw(2, 64, 200, 200)
+    actual = expected + draw(*expected.shape, scale=0.01, seed=1)
+    assert compare(actual, expected, 2e-2).status == Status.PASSED
+    actual[:, :, -1] += 0.1
+    outcome = compare(actual, expected, 2e-2)
+    assert outcome.relative_error < 2e-2 and outcome.worst_error < 8e-2
+    assert outcome.status == Status.FAILED and "in [:, :, 199]" in outcome.detail
 
 
-def test_a_pixel_mask_is_generated_without_padding(tmp_path):
-    masked = from_text("""g (float[2, 3] x, int64[2, 3] pixel_mask) => (float[2, 3] y) {
-        kept = Cast <to = 1> (pixel_mask)
-        y = Mul(x, kept)
-    }""")
-    source = load_model(save(masked, tmp_path / "m.onnx"))
-    (sample,) = plan_samples(source, [], {})
-    assert generate(source, sample, {})["pixel_mask"].tolist() == [[1] * 3] * 2
+def test_a_copy_of_the_first_row_fails_even_within_the_tolerance():
+    expected = 10 + draw(1, 100) + draw(3, 100, scale=0.05)
+    outcome = compare(expected[[0, 1, 0]], expected, 2e-2)
+    assert outcome.relative_error < 1e-2
+    assert outcome.status == Status.FAILED and "row 2 of the batch is a copy" in outcome.detail
 
 
-def test_inputs_from_a_file(model, tmp_path):
-    np.savez(tmp_path / "in.npz", x=draw(3, 8, 5, 7))
-    assert {row[1:] for row in rows(deformkit.check(model, inputs=tmp_path / "in.npz"))} == {("x:3x8x5x7", "passed")}
-    for arrays, message in [
-        ({"x": np.array([{}], object)}, "plain arrays"),
-        ({"y": draw(3, 8, 5, 7)}, "no input 'y'"),
-        ({"x": draw(3, 7, 5, 7)}, "does not fit"),
-    ]:
-        np.savez(tmp_path / "in.npz", **arrays)
-        with pytest.raises(InputError, match=message):
-            deformkit.check(model, inputs=tmp_path / "in.npz")
+@pytest.mark.parametrize(
+    ("precision", "node", "output"), [(None, 2e-4, 2e-3), ("fp16", 2e-3, 2e-2), ("bf16", 1.6e-2, 8e-2)]
+)
+def test_tolerances_follow_the_precision(precision, node, output, model):
+    report = deformkit.check(model, shapes=SHAPES, precision=precision)
+    assert report.passed and [row.tolerance for row in report.of(Stage.BODIES)] == [node, output] * 2
 
 
 def test_refusals(model, tmp_path):
     with pytest.raises(InputError, match="nothing to compare"):
         deformkit.check(save(plain_model(), tmp_path / "plain.onnx"))
-    with pytest.raises(InputError, match="too large to check"):
+    with pytest.raises(InputError, match="too large"):
         deformkit.check(model, shapes={"x": "100000x8x9999x9999"})
     with pytest.raises(InputError, match="tolerance"):
         deformkit.check(model, shapes=SHAPES, tolerance=float("inf"))

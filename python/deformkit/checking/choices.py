@@ -4,6 +4,7 @@ Rounding decides a near tie, and with it all that follows. Two runs are therefor
 """
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +18,8 @@ _MASKED = 6e4  # a score beyond this marks a place that is not to be chosen
 _SCORE_ROUNDING = 0.1  # of the tolerance, as a share of the scores' magnitude
 
 
-class Choice(NamedTuple):
+@dataclass(frozen=True)
+class Choice:
     name: str
     scores: np.ndarray  # [..., n], of which the largest win
     indices: np.ndarray  # [..., k]
@@ -69,11 +71,11 @@ class Chooser:
         self._keeps_axis = node.attributes.get_int("keepdims", 1)
         self._sign = 1 if node.op_type != "ArgMin" and node.attributes.get_int("largest") != 0 else -1
         self._is_sorted = bool(node.attributes.get_int("sorted", 1))
-        self.pin, *self._shown = (f"deformkit.choice{number}.{part}" for part in ("pin", "scores", "indices"))
+        self._pin, *self._shown = (f"deformkit.choice{number}.{part}" for part in ("pin", "scores", "indices"))
 
         graph, scores, nodes = node.graph, node.inputs[0], Nodes()
         assert graph is not None
-        graph.inputs.append(pin := ir.val(self.pin, INT64))
+        graph.inputs.append(pin := ir.val(self._pin, INT64))
         nodes.nodes.append(
             own := ir.Node("", node.op_type, node.inputs, node.attributes.values(), num_outputs=len(node.outputs))
         )
@@ -82,25 +84,33 @@ class Chooser:
         indices = nodes.op("Add", pin, nodes.op("Mul", is_free, nodes.op("Add", own.outputs[-1], np.int64(1))))
         results = [nodes.op("GatherElements", scores, indices, axis=self._axis)] if self.is_top_k else []
         for name, value, dtype in zip(self._shown, (scores, indices), (FLOAT, INT64), strict=True):
-            shown = nodes.op("Cast", value, to=dtype)
-            shown.name, shown.dtype = name, dtype
-            graph.outputs.append(shown)
+            graph.outputs.append(show(nodes, value, name, dtype))
         ir.convenience.replace_nodes_and_values(graph, node, [node], nodes.nodes, node.outputs, [*results, indices])
 
-    def feed(self, indices: np.ndarray | None) -> np.ndarray:
+    def feed(self, indices: np.ndarray | None) -> Arrays:
         if indices is None:
-            return np.array(-1, np.int64)
+            return {self._pin: np.array(-1, np.int64)}
         stored = np.moveaxis(indices, -1, self._axis) if self._keeps_axis else indices[..., 0]
-        return stored.astype(np.int64, order="C")
+        return {self._pin: stored.astype(np.int64, order="C")}
+
+    def as_pin(self, chosen: np.ndarray) -> np.ndarray:
+        """From the indices as the node gives them."""
+        return np.moveaxis(chosen, self._axis, -1) if self._keeps_axis else chosen[..., None]
 
     def take(self, outputs: dict[str, np.ndarray]) -> Choice:
         scores, indices = map(outputs.pop, self._shown)
-        indices = np.moveaxis(indices, self._axis, -1) if self._keeps_axis else indices[..., None]
-        return Choice(self._label, self._sign * np.moveaxis(scores, self._axis, -1), indices, self._is_sorted)
+        scores = self._sign * np.moveaxis(scores, self._axis, -1)
+        return Choice(self._label, scores, self.as_pin(indices), self._is_sorted)
 
 
-def add_choosers(model: ir.Model) -> list[Chooser]:
-    nodes = [node for node in model.graph if op_of(node) in ("TopK", "ArgMax", "ArgMin")]
+def show(nodes: Nodes, value: ir.Value | None, name: str, dtype: ir.DataType) -> ir.Value:
+    shown = nodes.op("Cast", value, to=dtype)
+    shown.name, shown.dtype = name, dtype
+    return shown
+
+
+def choosing_nodes(model: ir.Model) -> list[ir.Node]:
+    nodes = [node for node in model.graph if op_of(node) in ("TopK", "ArgMax", "ArgMin", "NonMaxSuppression")]
     # A TopK whose values alone are used gives nearly the same result whichever way a tie goes.
     nodes = [node for node in nodes if node.outputs[-1].uses() or node.outputs[-1].is_graph_output()]
-    return [Chooser(node, number) for number, node in enumerate(nodes if model.opset_imports.get("", 0) >= 11 else [])]
+    return nodes if model.opset_imports.get("", 0) >= 11 else []

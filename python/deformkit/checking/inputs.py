@@ -2,29 +2,25 @@
 
 import math
 import os
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
-from zipfile import BadZipFile
+from collections.abc import Mapping
+from typing import Any
+from zipfile import ZipFile
 
 import numpy as np
 import onnx_ir as ir
 
+from deformkit.checking.levels import make_tables, table_inputs
+from deformkit.checking.roles import draw
+from deformkit.checking.samples import Data, Sample, batched_inputs, plan_samples
 from deformkit.errors import InputError
 from deformkit.files import PathLike
-from deformkit.model_file import ModelFile, extents
-from deformkit.operators import DOMAIN, OPERATORS, Input, Role
-from deformkit.shapes import Profile, Shape, ShapeRange, complete, format_shape
+from deformkit.memory import host_limit
+from deformkit.model_file import ModelFile
+from deformkit.shapes import Shape
 
-_DEFAULT_BATCH = 2  # the smallest that shows a fault in the rows after the first
-_LARGEST_SHIFT = 2
+__all__ = ["Sample", "generate", "load_inputs", "numeric_dtype", "plan_samples", "read_arrays", "write_arrays"]
 
-
-class Sample(NamedTuple):
-    shapes: dict[str, Shape]
-    is_maximum: bool  # of a range, and larger than its best shape
-
-    def __str__(self) -> str:
-        return " ".join(f"{name}:{format_shape(shape)}" for name, shape in self.shapes.items())
+_HOW_TO_WRITE = "numpy.savez(path, NAME=array)"
 
 
 def load_inputs(inputs: PathLike | Mapping[str, Any] | None, source: ModelFile) -> dict[str, np.ndarray]:
@@ -34,23 +30,45 @@ def load_inputs(inputs: PathLike | Mapping[str, Any] | None, source: ModelFile) 
 
 def read_arrays(inputs: PathLike | Mapping[str, Any] | None, dtypes: Mapping[str, np.dtype]) -> dict[str, np.ndarray]:
     """The arrays of an .npz file or a dict, each converted to the type that `dtypes` gives its name."""
+    if not isinstance(inputs, str | os.PathLike | Mapping | None):
+        raise InputError(f"Pass the inputs as an .npz file, or as a dict with keys among {list(dtypes)}")
     arrays = {} if inputs is None else inputs if isinstance(inputs, Mapping) else _read_npz(inputs)
-    if unknown := arrays.keys() - dtypes.keys():
-        raise InputError(f"The model has no input {min(unknown)!r}. Its inputs are {list(dtypes)}")
-    return {name: _convert(name, np.asarray(array), np.dtype(dtypes[name])) for name, array in arrays.items()}
+    if unknown := [name for name in arrays if name not in dtypes]:
+        raise InputError(
+            f"The model has no input {unknown[0]!r}. Its inputs are {list(dtypes)}: "
+            f"name each array after one, as in {_HOW_TO_WRITE}"
+        )
+    return {name: _convert(name, array, np.dtype(dtypes[name])) for name, array in arrays.items()}
 
 
 def _read_npz(path: PathLike) -> dict[str, np.ndarray]:
     try:
-        archive = np.load(path, allow_pickle=False)
-        if not isinstance(archive, np.lib.npyio.NpzFile):
-            raise ValueError
-        with archive:
-            return dict(archive)
-    except OSError as error:
-        raise InputError(f"Can't read {path}: {error.strerror}") from None
-    except (ValueError, EOFError, BadZipFile):
-        raise InputError(f"{path} must hold plain arrays, as numpy.savez(path, NAME=array) writes them") from None
+        with ZipFile(path) as archive:
+            members = archive.infolist()
+            if sum(member.file_size for member in members) > (limit := host_limit()).size:
+                raise InputError(f"{path} unpacks to more than {limit.reason}. Save a smaller batch")
+            arrays = {
+                member.filename.removesuffix(".npy"): np.lib.format.read_array(archive.open(member), allow_pickle=False)
+                for member in members
+            }
+    except InputError:
+        raise
+    except Exception as error:  # zipfile, its decompressors and numpy's header parser each have kinds of their own
+        if isinstance(error, OSError) and error.filename:
+            raise InputError(f"Can't read {path}: {error.strerror}. Check the path") from None
+        cause = "holds pickled objects" if "pickle" in str(error) else "is no .npz file, or is damaged or cut short"
+        raise InputError(f"{path} {cause}. It must hold plain arrays, as {_HOW_TO_WRITE} writes them") from None
+    if not arrays:
+        raise InputError(f"{path} holds no arrays. Write it with {_HOW_TO_WRITE}")
+    return arrays
+
+
+def write_arrays(path: PathLike, arrays: Mapping[str, np.ndarray]) -> None:
+    """As numpy.savez, which takes some names for its own options."""
+    with ZipFile(path, "x") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array, allow_pickle=False)
 
 
 def numeric_dtype(value: ir.Value) -> ir.DataType:
@@ -59,70 +77,52 @@ def numeric_dtype(value: ir.Value) -> ir.DataType:
     return value.type.dtype
 
 
-def _convert(name: str, array: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    if dtype == ir.DataType.BFLOAT16.numpy() and array.dtype.str == "|V2":  # how numpy saves it
-        array = array.view(dtype)
-    if array.dtype == dtype or array.dtype.kind in "biuf":
+@np.errstate(all="ignore")
+def _convert(name: str, item: Any, dtype: np.dtype) -> np.ndarray:
+    try:
+        array = np.asarray(item)
+    except (RuntimeError, TypeError, ValueError) as error:
+        raise InputError(f"Input {name!r} must be something that numpy.asarray takes: {error}") from None
+    bfloat16 = ir.DataType.BFLOAT16.numpy()
+    if array.dtype == np.dtype("V2"):  # how numpy saves it
+        array = array.view(bfloat16)
+    if array.dtype in (dtype, bfloat16) or array.dtype.kind in "biuf":
         converted = array.astype(dtype, order="C", copy=False)
-        if dtype.kind not in "biu" or np.array_equal(converted, array):
+        is_exact = dtype.kind in "biu"
+        if np.array_equal(converted, array) if is_exact else np.array_equal(np.isinf(converted), np.isinf(array)):
             return converted
-    raise InputError(f"Input {name!r} must be {dtype}, which its {array.dtype} values do not fit")
-
-
-def plan_samples(source: ModelFile, profiles: Sequence[Profile], given: Mapping[str, np.ndarray]) -> list[Sample]:
-    """Each profile's best, minimum and maximum shapes, unless the user's arrays settle the shapes."""
-    fixed = {name: ShapeRange(array.shape, array.shape, array.shape) for name, array in given.items()}
-    declared = [extents(source.inputs[name]) for name in given]
-    if any(shape is None or -1 in shape for shape in declared):
-        try:
-            profiles = [complete(fixed, source.inputs)]
-        except InputError:
-            first = profiles[0] if profiles else {}
-            profiles = [{name: ShapeRange(*[shapes.best] * 3) for name, shapes in first.items()}]
-    samples: list[Sample] = []
-    for profile in profiles or [{}]:
-        whole = complete(profile | fixed, source.inputs, _DEFAULT_BATCH)
-        for point in ("best", "minimum", "maximum"):
-            shapes = {name: getattr(shapes, point) for name, shapes in whole.items()}
-            # An empty batch can prove nothing, so it is no reason to fail a profile that starts at one.
-            is_empty_minimum = point == "minimum" and any(0 in shape for shape in shapes.values())
-            if not is_empty_minimum and all(shapes != sample.shapes for sample in samples):
-                samples.append(Sample(shapes, point == "maximum"))
-    return samples
+    raise InputError(f"Input {name!r} must be {dtype}, which its {array.dtype} values do not fit. Save it as {dtype}")
 
 
 def generate(source: ModelFile, sample: Sample, given: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if sum(map(math.prod, sample.shapes.values())) * np.dtype(np.float64).itemsize > memory:
-        raise InputError(f"{sample} is too large to check in {memory >> 30} GiB of memory. Pass a smaller --shape")
-    random = np.random.default_rng(0)
-    return {
-        name: given[name] if name in given else _draw(value, sample.shapes[name], random)
-        for name, value in source.inputs.items()
-    }
+    elements = sum(map(math.prod, sample.shapes.values()))
+    host_limit().require(elements * np.dtype(np.float32).itemsize, "the inputs", sample.shapes)
+    random, tables = np.random.default_rng(sample.seed), table_inputs(source)
+    feed = {}
+    for name, value in source.inputs.items():
+        if any(name in names.values() for names in tables.values()):
+            continue
+        if name not in given:
+            feed[name] = draw(value, numeric_dtype(value), sample.shapes[name], random)
+        else:
+            feed[name] = _derived(given[name], sample.shapes[name], sample.seed) if sample.is_extra else given[name]
+    for name in batched_inputs(source, sample.shapes) if sample.data == Data.IDENTICAL else ():
+        feed[name] = np.repeat(feed[name][-1:], len(feed[name]), 0)
+    for node, names in tables.items():
+        # The first run is on the user's very arrays, so there a table that does not fit is an error.
+        own = {name: given[name] for name in names.values() if name in given and not sample.seed}
+        made = own if len(own) == len(names) else make_tables(source, node, names, sample.shapes, feed, given) | own
+        feed |= {name: array.astype(numeric_dtype(source.inputs[name]).numpy()) for name, array in made.items()}
+    return {name: feed[name] for name in source.inputs}
 
 
-def _draw(value: ir.Value, shape: Shape, random: np.random.Generator) -> np.ndarray:
-    dtype = numeric_dtype(value)
-    uses = [_operator_input(node, index) for node, index in value.uses()]
-    array: np.ndarray
-    if dtype.is_floating_point():
-        array = random.standard_normal(shape, np.float32)
-    elif dtype == ir.DataType.BOOL or all(use and use.role == Role.SELECTOR for use in uses):
-        array = random.integers(2, size=shape)
-    elif dtype == ir.DataType.UINT8:  # pixels, or a mask
-        array = random.integers(256, size=shape) * random.integers(2, size=shape)
-    elif all(use and use.name == "shift" for use in uses):  # unlike a level table, any shift is valid
-        array = random.integers(-_LARGEST_SHIFT, _LARGEST_SHIFT + 1, shape)
-    elif str(value.name).endswith("pixel_mask"):  # transformers' name for the pixels that are no padding
-        array = np.ones(shape)
-    else:
-        raise InputError(
-            f"Input {value.name!r} holds integers, and random ones might not be valid for it. "
-            "Pass real values with --inputs FILE.npz; inputs that the file lacks are still generated"
-        )
-    return np.asarray(array).astype(dtype.numpy())
-
-
-def _operator_input(node: ir.Node, index: int) -> Input | None:
-    return OPERATORS[node.op_type].inputs[index] if node.domain == DOMAIN else None
+def _derived(array: np.ndarray, shape: Shape, seed: int) -> np.ndarray:
+    """Cropped or tiled, so that masks and indices stay valid. Each row of pixels is rotated by a step of its own."""
+    if not array.size:
+        raise InputError("An array of --inputs is empty")
+    for axis, extent in enumerate(shape):
+        array = array.take(np.arange(extent), axis, mode="wrap")
+    if array.ndim > 1 and (array.dtype.kind not in "biu" or array.dtype == np.uint8):
+        for index, row in enumerate(array):
+            row[...] = np.roll(row, seed + index)
+    return array

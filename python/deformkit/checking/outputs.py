@@ -1,38 +1,67 @@
 """Compare a model's outputs with a reference that settles near ties the same way."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 
 from deformkit.checking.choices import Arrays, Pins, Result
 from deformkit.checking.compare import Outcome, compare
 from deformkit.checking.report import Status
 from deformkit.checking.ties import guess_choices
+from deformkit.errors import InputError
 
 Outcomes = dict[str, Outcome]  # by output
+_SETTLED = "with near ties settled alike"
 
 
-def compare_outputs(actual: Result | Arrays, run: Callable[[Pins], Result], own: Result, tolerance: float) -> Outcomes:
-    """`run` runs the reference, and `own` is what it gives without pins. An engine shows only its outputs."""
-    outputs = actual.outputs if isinstance(actual, Result) else actual
-    plain = _compare_all(outputs, own, tolerance)
-    if not own.choices or _agree(plain) or any(outputs[name].shape != a.shape for name, a in own.outputs.items()):
-        return plain
-    guesses: Iterable[Pins] = []
-    if not isinstance(actual, Result):
-        guesses = guess_choices(outputs, run, own, tolerance)
-    elif [choice.indices.shape for choice in actual.choices] == [choice.indices.shape for choice in own.choices]:
-        guesses = [dict(enumerate(choice.indices for choice in actual.choices))]
+def compare_runs(actual: Result, run: Callable[[Pins], Result], own: Result | None, tolerance: float) -> Outcomes:
+    """`run` runs the reference, and `own` is what it gives without pins, if that is known already."""
+    pins = dict(enumerate(choice.indices for choice in actual.choices))
+    if own is None and pins:  # one run is usually enough, if it is the one on the same choices
+        for result in _runs([[pins]], run):
+            outcomes = _compare_all(actual.outputs, result, tolerance)
+            if _agree(outcomes) and not _fault(result, tolerance):
+                return _noted(outcomes, Status.PASSED, _SETTLED) if _fault(result, 0) else outcomes
+    own = own or run({})
+    return _settle(actual.outputs, run, own, tolerance, [[pins]] if len(pins) == len(own.choices) else [], True)
 
-    best, note = plain, "near ties do not explain it"
-    for pins in guesses:
-        result = run(pins)
-        if fault := next(filter(None, (choice.fault(tolerance) for choice in result.choices)), None):
-            note = fault if isinstance(actual, Result) else note
+
+def compare_engine(
+    actual: Arrays, run: Callable[[Pins], Result], own: Result, tolerance: float, hints: Iterable[Pins]
+) -> Outcomes:
+    """An engine shows only its outputs. `hints` are further guesses at its choices, for when those do not tell."""
+    return _settle(actual, run, own, tolerance, [guess_choices(actual, run, own, tolerance), hints], False)
+
+
+def _settle(
+    actual: Arrays,
+    run: Callable[[Pins], Result],
+    own: Result,
+    tolerance: float,
+    guesses: list[Iterable[Pins]],
+    are_certain: bool,
+) -> Outcomes:
+    best, note = _compare_all(actual, own, tolerance), "near ties do not explain it"
+    if not own.choices or _agree(best):
+        return best
+    for result in _runs(guesses, run):
+        if fault := _fault(result, tolerance):
+            note = fault if are_certain else note
             continue
-        outcomes = _compare_all(outputs, result, tolerance)
+        outcomes = _compare_all(actual, result, tolerance)
         if _agree(outcomes):
-            return _noted(outcomes, Status.PASSED, "with near ties settled alike")
+            return _noted(outcomes, Status.PASSED, _SETTLED)
         best = min(best, outcomes, key=_total_error)
     return _noted(best, Status.FAILED, note)
+
+
+def _runs(guesses: list[Iterable[Pins]], run: Callable[[Pins], Result]) -> Iterator[Result]:
+    for series in guesses:
+        with suppress(InputError):  # a wrong guess may be one that the model can't run on
+            yield from map(run, series)
+
+
+def _fault(result: Result, tolerance: float) -> str | None:
+    return next(filter(None, (choice.fault(tolerance) for choice in result.choices)), None)
 
 
 def _compare_all(outputs: Arrays, expected: Result, tolerance: float) -> Outcomes:
@@ -40,7 +69,7 @@ def _compare_all(outputs: Arrays, expected: Result, tolerance: float) -> Outcome
 
 
 def _agree(outcomes: Outcomes) -> bool:
-    return all(outcome.status == Status.PASSED for outcome in outcomes.values())
+    return all(outcome.status == Status.PASSED or outcome.is_vacuous for outcome in outcomes.values())
 
 
 def _total_error(outcomes: Outcomes) -> float:

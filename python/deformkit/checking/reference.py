@@ -10,13 +10,17 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 import onnxruntime as ort
-from onnx_ir.passes.common import NameFixPass
+from onnx_ir.passes.common import NameFixPass, RemoveUnusedFunctionsPass
 
-from deformkit.checking.choices import Arrays, Pins, Result, add_choosers
+from deformkit.checking.choices import Arrays, Chooser, Pins, Result, choosing_nodes
+from deformkit.checking.roles import BATCH_AXES
+from deformkit.checking.suppression import Suppressor
 from deformkit.model_file import CustomNode, ModelFile, tensors, values
 from deformkit.ort_adapter import KernelSession, quiet_options, read_weights_beside, translated_errors
 from deformkit.passes.editing import FLOAT, HALF_TYPES, Nodes
 from deformkit.passes.precision import widen
+
+_LARGE = 1 << 21  # elements
 
 
 class NodeRun(NamedTuple):
@@ -25,6 +29,10 @@ class NodeRun(NamedTuple):
     node: CustomNode
     inputs: list[np.ndarray]
     output: np.ndarray
+
+    @property
+    def is_large(self) -> bool:
+        return len(self.output) > 1 and max(self.output.size, self.inputs[0].size) > _LARGE
 
 
 def dtypes_in(model: ir.Model) -> set[ir.DataType | None]:
@@ -40,6 +48,13 @@ def _widen(array: np.ndarray) -> np.ndarray:
     return array.astype(np.float32) if array.dtype in (dtype.numpy() for dtype in HALF_TYPES) else array
 
 
+def _options() -> ort.SessionOptions:
+    options = quiet_options()
+    options.enable_cpu_mem_arena = False  # it would keep each session's largest run, and a check has several
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # the sessions and numpy take turns
+    return options
+
+
 def _run(session: ort.InferenceSession, feed: Arrays) -> dict[str, np.ndarray]:
     with translated_errors("these inputs"):
         outputs = session.run(None, {name: _widen(array) for name, array in feed.items()})
@@ -49,7 +64,7 @@ def _run(session: ort.InferenceSession, feed: Arrays) -> dict[str, np.ndarray]:
 class _Reference:
     _session: ort.InferenceSession
 
-    def __init__(self, source: ModelFile, rounded: bool) -> None:
+    def __init__(self, source: ModelFile, rounded: bool = False) -> None:
         self._source = source.copy()
         model = self._source.model
         results = [value for node in model.graph.all_nodes() for value in node.outputs] if rounded else []
@@ -58,13 +73,24 @@ class _Reference:
         for value, dtype in halves.items():
             if dtype in HALF_TYPES:
                 _round(value, dtype)
-        self._choosers = add_choosers(model)
+        self._choosers: list[Chooser | Suppressor] = [
+            (Suppressor if node.op_type == "NonMaxSuppression" else Chooser)(node, number)
+            for number, node in enumerate(choosing_nodes(model))
+        ]
         NameFixPass()(model)
 
     def evaluate(self, feed: Arrays, pins: Pins | None = None) -> Result:
-        pinned = {chooser.pin: chooser.feed((pins or {}).get(number)) for number, chooser in enumerate(self._choosers)}
-        outputs = _run(self._session, {**feed, **pinned})
+        pinned = dict(feed)
+        for number, chooser in enumerate(self._choosers):
+            pinned |= chooser.feed((pins or {}).get(number))
+        outputs = _run(self._session, pinned)
         return Result(outputs, [chooser.take(outputs) for chooser in self._choosers])
+
+    def as_pins(self, chosen: list[np.ndarray]) -> Pins:
+        """From the indices that each of the `choosing_nodes` gave in a run of this model, or of a conversion of it."""
+        if len(chosen) != len(self._choosers):
+            return {}
+        return {number: self._choosers[number].as_pin(indices) for number, indices in enumerate(chosen)}
 
 
 def _round(value: ir.Value, dtype: ir.DataType) -> None:
@@ -84,7 +110,7 @@ class Kernels(_Reference):
         def observe(node: CustomNode, inputs: list[np.ndarray], output: np.ndarray) -> None:
             runs.setdefault(originals[node], NodeRun(originals[node], inputs, output))
 
-        self._session = KernelSession(self._source, observer=observe)
+        self._session = KernelSession(self._source, _options(), observer=observe)
         self._nodes, self._runs = source.custom_nodes, runs
         self._folded = dict(runs)  # nodes with constant inputs run only while the session is made
 
@@ -110,8 +136,7 @@ class Bodies(_Reference):
         return all(map(self.has_body, self._source.custom_nodes))
 
     def _open(self, model: ir.Model) -> ort.InferenceSession:
-        options = quiet_options()
-        options.enable_cpu_mem_arena = False  # the bodies' temporaries are large, and an arena would keep them
+        options = _options()
         read_weights_beside(self._source, options)
         with translated_errors(f"the function bodies of {self._source.path}"):
             return ort.InferenceSession(ir.to_proto(model).SerializeToString(), options, ["CPUExecutionProvider"])
@@ -121,19 +146,29 @@ class Bodies(_Reference):
         return self._open(self._source.model)
 
     def run_node(self, run: NodeRun) -> np.ndarray:
-        original, model = run.node.node, self._source.model
-        feed = {f"input{index}": _widen(array) for index, array in enumerate(run.inputs)}
-        inputs = [
-            ir.val(name, ir.DataType.from_numpy(array.dtype), ir.Shape(array.shape)) for name, array in feed.items()
-        ]
-        node = ir.Node(
-            original.domain,
-            original.op_type,
-            inputs,
-            original.attributes.values(),
-            overload=original.overload,
-            outputs=[ir.val("output", inputs[0].dtype)],
-        )
-        graph = ir.Graph(inputs, node.outputs, nodes=[node], opset_imports=model.opset_imports, name="node")
-        alone = ir.Model(graph, ir_version=model.ir_version, functions=list(model.functions.values()))
-        return _run(self._open(alone), feed)["output"]
+        """A large batch goes image by image, because a body needs many times the memory of a kernel."""
+        inputs, batch = list(map(_widen, run.inputs)), len(run.output)
+        images = [inputs]
+        if run.is_large:
+            is_batched = [entry.axes[0] in BATCH_AXES for entry in run.node.kernel.operator.inputs]
+            images = [
+                [array[[row % len(array)]] if cut else array for array, cut in zip(inputs, is_batched, strict=False)]
+                for row in range(batch)
+            ]
+        model, feed = node_model(run.node, images[0], self._source.model)
+        session = self._open(model)
+        return np.concatenate([_run(session, dict(zip(feed, image, strict=True)))["output"] for image in images])
+
+
+def node_model(custom: CustomNode, arrays: list[np.ndarray], model: ir.Model) -> tuple[ir.Model, Arrays]:
+    """One node of `model` with its body, for these inputs, and the same inputs by name."""
+    feed = {entry.name: array for entry, array in zip(custom.kernel.operator.inputs, arrays, strict=False)}
+    inputs = [ir.val(name, ir.DataType.from_numpy(array.dtype), ir.Shape(array.shape)) for name, array in feed.items()]
+    original, outputs = custom.node, [ir.val("output", inputs[0].dtype)]
+    attributes = original.attributes.values()
+    node = ir.Node(*original.op_identifier()[:2], inputs, attributes, overload=original.overload, outputs=outputs)
+    node.name = original.name
+    graph = ir.Graph(inputs, outputs, nodes=[node], opset_imports=dict(model.opset_imports), name="node")
+    alone = ir.Model(graph, ir_version=model.ir_version, functions=list(model.functions.values()))
+    RemoveUnusedFunctionsPass()(alone)
+    return alone, feed

@@ -4,6 +4,8 @@ from dataclasses import asdict, dataclass, field
 from enum import StrEnum
 from typing import Any
 
+from deformkit.text import printable_lines
+
 
 class Status(StrEnum):
     PASSED = "passed"
@@ -18,7 +20,7 @@ class Stage(StrEnum):
     ENGINE = "engine"
 
 
-_HEADINGS = {
+HEADINGS = {
     Stage.CONVERSION: "The converted model against the original, in onnxruntime",
     Stage.BODIES: "CPU kernels against the function bodies in stock onnxruntime",
     Stage.PLUGINS: "Each plugin alone on the GPU against its CPU kernel",
@@ -35,6 +37,37 @@ class Comparison:
     detail: str
     relative_error: float | None = None
     worst_error: float | None = None
+    data: str = ""  # what the model's inputs held
+    tolerance: float | None = None
+
+    @property
+    def run(self) -> str:
+        return f"{self.inputs} ({self.data})" if self.data else self.inputs
+
+
+@dataclass
+class Mismatch:
+    """The first tensor that goes wrong."""
+
+    tensor: str
+    node: str  # that computes it
+    comparison: Comparison
+    note: str = ""  # what else is known, or why no more is
+    reproducer: str | None = None  # a new folder
+    command: str | None = None  # that reruns it
+    reproduces: bool | None = None  # whether that command failed too
+
+    def __str__(self) -> str:
+        lines = [
+            f"First wrong tensor: {self.tensor!r}, from {self.node}, in the stage {self.comparison.stage}",
+            f"at {self.comparison.run}",
+            self.comparison.detail,
+            self.note,
+        ]
+        if self.command:
+            verdicts = {True: "It fails too:", False: "Alone, this part agrees:", None: "To rerun it:"}
+            lines += [f"Saved a reproducer in {self.reproducer}. {verdicts[self.reproduces]}", f"  {self.command}"]
+        return "\n  ".join(filter(None, lines))
 
 
 @dataclass
@@ -44,6 +77,9 @@ class CheckReport:
     comparisons: list[Comparison] = field(default_factory=list)
     conversion: list[str] = field(default_factory=list)  # what was done to the model first
     only_folded: bool = False  # then the conversion compares the kernels with themselves, which is no pass
+    mismatch: Mismatch | None = None
+    layers: list[Comparison] = field(default_factory=list)  # the inner tensors that were compared to find it
+    html: str | None = None
 
     def of(self, stage: Stage) -> list[Comparison]:
         return [comparison for comparison in self.comparisons if comparison.stage == stage]
@@ -85,18 +121,23 @@ class CheckReport:
     def details(self) -> str:
         lines = [f"For this check: {line}" for line in self.conversion]
         for stage, status in self.stages.items():
-            lines.append(f"{_HEADINGS[stage]}: {status}")
+            lines.append(f"{HEADINGS[stage]}: {status}")
             width = max((len(comparison.subject) for comparison in self.of(stage)), default=0)
             inputs = ""
             for comparison in self.of(stage):
-                if comparison.inputs not in (inputs, ""):
-                    inputs = comparison.inputs
+                if comparison.run not in (inputs, ""):
+                    inputs = comparison.run
                     lines.append(f"  at {inputs}")
                 row = f"  {comparison.status:7}  {comparison.subject:{width}}  " if comparison.subject else ""
                 lines.append(f"  {row}{comparison.detail}")
-        return "\n".join(lines)
+        return printable_lines("\n".join([*lines, *([str(self.mismatch)] if self.mismatch else [])]))
 
     def __str__(self) -> str:
+        page = f"Wrote {self.html}\n" if self.html else ""
+        return f"{self.details()}\n{page}{self.verdict}"
+
+    @property
+    def verdict(self) -> str:
         count = sum(comparison.status == Status.PASSED for comparison in self.comparisons)
         failures = sum(comparison.status == Status.FAILED for comparison in self.comparisons)
         left_out = {row.subject for row in self.comparisons if row.subject and row.status == Status.NOT_RUN}
@@ -108,4 +149,4 @@ class CheckReport:
             1: f"FAILED: {failures} of {count + failures} comparisons.",
             3: "NOT PASSED: the engine was not run." if self.engine else f"NOT PASSED: {missed}.",
         }
-        return f"{self.details()}\n{verdicts[self.exit_status]}"
+        return verdicts[self.exit_status]

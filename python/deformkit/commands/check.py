@@ -1,22 +1,26 @@
 """`deformkit check`: compare all that this machine can run, and say what it could not."""
 
 import math
-from collections.abc import Callable, Mapping
-from functools import partial
+import os
+from collections.abc import Mapping
+from contextlib import nullcontext
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from deformkit import files
-from deformkit.checking.choices import Arrays, Pins, Result
-from deformkit.checking.compare import Outcome, compare, model_tolerance, node_tolerance
-from deformkit.checking.inputs import Sample, generate, load_inputs, numeric_dtype, plan_samples
-from deformkit.checking.outputs import compare_outputs
-from deformkit.checking.reference import Bodies, Kernels, NodeRun, dtypes_in
-from deformkit.checking.report import CheckReport, Comparison, Stage
+from deformkit.checking.checker import Checker
+from deformkit.checking.inputs import generate, load_inputs, numeric_dtype
+from deformkit.checking.locating import Finding, Locator
+from deformkit.checking.page import page
+from deformkit.checking.rebuilding import Rebuilder
+from deformkit.checking.report import CheckReport, Stage, Status
+from deformkit.checking.reproducer import Call
+from deformkit.checking.samples import plan_samples
 from deformkit.engine_note import read_note
 from deformkit.errors import InputError, MachineError
 from deformkit.model_file import ModelFile, load_model
-from deformkit.passes.pipeline import adopted, optimised, serializable
-from deformkit.shapes import Shapes, as_profiles, noted_profiles
+from deformkit.passes.pipeline import Conversion, adopted, optimised, serializable
+from deformkit.shapes import Profile, Shapes, as_profiles, noted_profiles
 
 if TYPE_CHECKING:
     from deformkit.trt.runner import Runner
@@ -31,6 +35,8 @@ def check(
     *,
     precision: str | None = None,
     portable: bool = False,
+    html: files.PathLike | None = None,
+    reproducer: files.PathLike | None = None,
 ) -> CheckReport:
     """Compare the CPU kernels with the function bodies, the plugins with the kernels, and an engine with onnxruntime.
 
@@ -39,6 +45,9 @@ def check(
 
     The model is first converted as `build` would convert it, and the result is compared with the original.
     `precision` defaults to the one that the engine was built with.
+
+    On a mismatch, the report names the first tensor that goes wrong, and its node is saved with its inputs in a new
+    folder, inside `reproducer` or else beside the model. `html` names a page to write, with the error by layer.
     """
     if tolerance is not None and not (math.isfinite(tolerance) and tolerance >= 0):
         raise InputError(f"The tolerance must be a finite number, zero or more, but is {tolerance}")
@@ -46,11 +55,32 @@ def check(
     for output in original.model.graph.outputs:
         numeric_dtype(output)
     given = load_inputs(inputs, original)
-    profiles = as_profiles(shapes)
-    report = CheckReport(str(model), None if engine is None else str(engine))
+    read = {Path(path).resolve() for path in (engine, inputs) if isinstance(path, str | os.PathLike)}
+    if html is not None and Path(html).resolve() in read | original.files:
+        raise InputError(f"The page would replace {html}, which the check reads. Give --html another name")
+    report = CheckReport(str(model), None if engine is None else str(engine), html=None if html is None else str(html))
+    call = Call(Path(model), None if engine is None else Path(engine).absolute(), None, precision, portable, tolerance)
+    with nullcontext() if html is None else files.replacing(html) as draft:  # finds a bad path before the long check
+        finding = _check(original, given, as_profiles(shapes), call, reproducer, report)
+        if draft:
+            draft.write_text(page(report, finding), "utf-8", "backslashreplace")
+    return report
+
+
+def _check(
+    original: ModelFile,
+    given: Mapping[str, Any],
+    profiles: list[Profile],
+    call: Call,
+    folder: files.PathLike | None,
+    report: CheckReport,
+) -> Finding | None:
+    """Fill in the report. Returns the first wrong tensor, or else the one with the largest error."""
+    model, engine, _, precision, portable, tolerance = call
     runner = _open_engine(engine, original, report)
     profiles = profiles or (runner.engine.profiles if runner else noted_profiles(original))
-    if runner and precision is None and (note := read_note(runner.engine.native.name)):
+    note = read_note(runner.engine.native.name) if runner else None
+    if note and precision is None:
         precision = note.precision
     samples, obstacle = [], None
     try:
@@ -58,7 +88,7 @@ def check(
     except InputError as error:
         obstacle = error
 
-    known = as_profiles([sample.shapes for sample in samples])
+    known = as_profiles([sample.shapes for sample in samples if not sample.is_extra])
     original, conversion = adopted(original, known)
     source = optimised(original.copy(), conversion, known, precision, portable)
     # Unless the passes made or retyped nodes, the bodies to examine are the file's own, which other runtimes will run.
@@ -77,10 +107,24 @@ def check(
         # The engine would have supplied the shapes, so the fault is the machine's.
         report.skip(Stage.BODIES, obstacle)
         report.skip(Stage.PLUGINS, obstacle)
-        return report
+        return None
+
+    def as_built() -> ModelFile:
+        is_inlined = note and source.custom_nodes and not note.nodes
+        return optimised(original.copy(), Conversion(), known, precision, True) if is_inlined else ready
+
     with serializable(source) as ready:
-        checker = _Checker(ready, original if conversion.changes_numbers else None, report, tolerance)
-        return checker.run(samples, lambda sample: generate(original, sample, given), runner)
+        rebuilder = Rebuilder(as_built, runner.engine.profiles if runner else [])
+        unconverted = original if conversion.changes_numbers else None
+        checker = Checker(ready, unconverted, report, tolerance, (runner, rebuilder) if runner else None)
+        checker.run(samples, lambda sample: generate(original, sample, given))
+        finding, suspect = checker.finding, checker.suspect
+        call = call._replace(precision=precision)
+        locator = Locator(original, ready, checker.with_bodies, rebuilder, call, folder, check)
+        del checker  # its sessions hold much memory
+        if finding and finding.outcome.status == Status.FAILED:
+            return locator.locate(finding, report)
+        return (suspect and locator.investigate(suspect, report)) or finding
 
 
 def _open_engine(path: files.PathLike | None, source: ModelFile, report: CheckReport) -> "Runner | None":
@@ -102,90 +146,3 @@ def _open_engine(path: files.PathLike | None, source: ModelFile, report: CheckRe
             f"{list(runner.engine.outputs)}, and the model maps {list(source.inputs)} to {outputs}"
         )
     return runner
-
-
-class _Checker:
-    """`original` is the model before its conversion to `source`, if that changed its numbers."""
-
-    def __init__(
-        self, source: ModelFile, original: ModelFile | None, report: CheckReport, tolerance: float | None
-    ) -> None:
-        self.source, self.original, self.report = source, original, report
-        dtypes = dtypes_in(source.model) | (dtypes_in(original.model) if original else set())
-        self.tolerance = model_tolerance(dtypes) if tolerance is None else tolerance
-
-    def run(self, samples: list[Sample], draw: Callable[[Sample], Arrays], runner: "Runner | None") -> CheckReport:
-        is_converted, original_bodies = self.original is not None, self.report.only_folded
-        with_bodies = self.original if self.original and original_bodies else self.source
-        bodies, check_plugin = None, None
-        if self.source.custom_nodes:
-            bodies = Bodies(with_bodies, rounded=is_converted and not original_bodies)
-            check_plugin = self._open_plugins()
-        else:
-            for stage in (Stage.BODIES, Stage.PLUGINS):
-                self.report.skip(stage, "The model has none of deformkit's nodes")
-        kernels = Kernels(self.source, rounded=is_converted)
-        truth = Kernels(self.original) if self.original else kernels
-        reached = set()
-        for sample in samples:
-            # The bodies need many times the kernels' memory, and two shapes show whether they are dynamic.
-            if sample.is_maximum and not (runner or check_plugin):
-                continue
-            feed = draw(sample)
-            result, runs = kernels.observe(feed)
-            expected, original_runs = result, runs
-            if is_converted:
-                expected, original_runs = truth.observe(feed) if original_bodies else (truth.evaluate(feed), [])
-            reached |= {run.node for run in (*runs, *original_runs)}
-            if is_converted:
-                self._compare_outputs(Stage.CONVERSION, sample, result, partial(truth.evaluate, feed), expected)
-            if bodies and not sample.is_maximum:
-                seen = (expected, original_runs) if original_bodies else (result, runs)
-                self._compare_bodies(bodies, sample, feed, *seen)
-            if check_plugin:
-                for run in runs:
-                    self._add(Stage.PLUGINS, run.node.label, sample, check_plugin(run))
-            if runner:
-                self._compare_outputs(Stage.ENGINE, sample, runner.run(feed), partial(truth.evaluate, feed), expected)
-        for node in with_bodies.custom_nodes:
-            if bodies and not bodies.has_body(node):
-                self.report.skip(Stage.BODIES, "the file has no function body for it", node.label)
-            if node not in reached:
-                for stage in (Stage.BODIES, Stage.PLUGINS) if check_plugin else (Stage.BODIES,):
-                    self.report.skip(stage, "these inputs never reach it", node.label)
-        return self.report
-
-    def _open_plugins(self) -> Callable[[NodeRun], Outcome] | None:
-        try:
-            from deformkit.gpu.driver import Gpu
-
-            gpu = Gpu()
-            from deformkit.checking.plugins import check_plugin
-        except MachineError as error:
-            self.report.skip(Stage.PLUGINS, error)
-            return None
-        return lambda run: check_plugin(run, gpu, _tolerance(run))
-
-    def _compare_bodies(
-        self, bodies: Bodies, sample: Sample, feed: Arrays, result: Result, runs: list[NodeRun]
-    ) -> None:
-        for run in runs:
-            if bodies.has_body(run.node):
-                self._add(
-                    Stage.BODIES, run.node.label, sample, compare(run.output, bodies.run_node(run), _tolerance(run))
-                )
-        if runs and bodies.is_complete:
-            self._compare_outputs(Stage.BODIES, sample, result, partial(bodies.evaluate, feed), bodies.evaluate(feed))
-
-    def _compare_outputs(
-        self, stage: Stage, sample: Sample, actual: Result | Arrays, run: Callable[[Pins], Result], expected: Result
-    ) -> None:
-        for name, outcome in compare_outputs(actual, run, expected, self.tolerance).items():
-            self._add(stage, f"output {name!r}", sample, outcome)
-
-    def _add(self, stage: Stage, subject: str, sample: Sample, outcome: Outcome) -> None:
-        self.report.comparisons.append(Comparison(stage, subject, str(sample), *outcome))
-
-
-def _tolerance(run: NodeRun) -> float:
-    return node_tolerance(run.node.kernel.operator.name, run.node.dtypes[0])

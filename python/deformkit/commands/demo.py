@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, gettempdir
 from typing import Any
 
 from deformkit import files
@@ -57,7 +57,11 @@ def demo(out: files.PathLike | None = None, say: Callable[[object], None] | None
     """Export, build and check the built-in model, keeping its files in `out` if given. `say` is told of each step."""
     if out is None:
         with TemporaryDirectory(prefix="deformkit-demo-") as folder:
-            return demo(folder, say)
+            return _demo(folder, say, gettempdir())  # a reproducer has to outlive the folder
+    return _demo(out, say, out)
+
+
+def _demo(out: files.PathLike, say: Callable[[object], None] | None, reproducer: files.PathLike) -> DemoReport:
     tell = say or (lambda message: None)
     model, engine = Path(out, "demo.onnx"), Path(out, "demo.engine")
     require_torch()
@@ -72,4 +76,4 @@ def demo(out: files.PathLike | None = None, say: Callable[[object], None] | None
     except MachineError as error:
         built, obstacle = None, str(error)
     tell(built or f"No engine was built: {obstacle}")
-    return DemoReport(exported, built, obstacle, check(model, engine if built else None))
+    return DemoReport(exported, built, obstacle, check(model, engine if built else None, reproducer=reproducer))

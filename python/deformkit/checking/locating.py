@@ -1,0 +1,172 @@
+"""From the first failure of a check to the first wrong tensor and its reproducer."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from deformkit import files
+from deformkit.checking import reproducer
+from deformkit.checking.choices import Arrays
+from deformkit.checking.compare import Outcome
+from deformkit.checking.graphs import by_name, tapped
+from deformkit.checking.rebuilding import Rebuilder, chosen_names
+from deformkit.checking.reference import Bodies, Kernels, NodeRun, node_model
+from deformkit.checking.report import CheckReport, Comparison, Mismatch, Stage, Status
+from deformkit.checking.tracing import Side, Trace
+from deformkit.errors import DeformkitError
+from deformkit.model_file import ModelFile, node_label
+
+_REBUILT_IS_RIGHT = (
+    "An engine built just now from this model, with its inner tensors as outputs, is right. So the named engine comes "
+    "from other weights or options, or goes wrong only where TensorRT fuses layers. Build it again to see which"
+)
+
+
+class Finding(NamedTuple):
+    """A comparison, with what it takes to look into it."""
+
+    comparison: Comparison
+    outcome: Outcome
+    subject: NodeRun | str  # a node, or the name of an output
+    feed: Arrays
+    earlier_feed: Arrays | None  # of the run before
+
+
+class _Case(NamedTuple):
+    model: ir.Model | None
+    feed: Arrays
+    call: reproducer.Call
+
+
+@dataclass
+class Locator:
+    """`tested` is the model as it was converted from `original`, and `with_bodies` the one whose bodies were run."""
+
+    original: ModelFile
+    tested: ModelFile
+    with_bodies: ModelFile
+    rebuilder: Rebuilder
+    call: reproducer.Call
+    folder: files.PathLike | None
+    rerun: Callable[..., CheckReport]
+
+    def locate(self, finding: Finding, report: CheckReport) -> Finding:
+        """Fill in the report's `mismatch` and `layers`, and return the finding at the first wrong tensor."""
+        subject = finding.subject
+        if isinstance(subject, NodeRun):
+            mismatch = Mismatch(str(subject.node.node.outputs[0].name), subject.node.label, finding.comparison)
+        else:
+            mismatch = Mismatch(subject, _producer(self.original, subject), finding.comparison)
+        report.mismatch = mismatch
+        if reproducer.is_reproducer(self.original):
+            return finding
+        case = _Case(None, finding.feed, self.call)
+        if isinstance(subject, NodeRun):
+            owner = self.tested if subject.node in self.tested.custom_nodes else self.with_bodies
+            case = _Case(*node_model(subject.node, subject.inputs, owner.model), reproducer.Call(self.call.model))
+        else:
+            try:
+                if traced := self._follow(finding, report):
+                    finding, report.mismatch, case = traced
+                elif finding.comparison.stage == Stage.ENGINE:
+                    mismatch.note = _REBUILT_IS_RIGHT
+            except DeformkitError as error:
+                mismatch.note = f"The tensors before it could not be seen: {error}"
+        self._save(report.mismatch, case, self.folder)
+        return finding
+
+    def investigate(self, suspect: Finding, report: CheckReport) -> Finding | None:
+        """Later layers can dilute a fault. It fails the check only if its node is wrong alone too, on right inputs."""
+        if reproducer.is_reproducer(self.original):
+            return None
+        with suppress(DeformkitError), TemporaryDirectory(prefix="deformkit-") as scratch:
+            if traced := self._follow(suspect, report):
+                finding, mismatch, case = traced
+                self._save(trial := replace(mismatch), case, scratch)
+                if trial.reproduces:
+                    report.mismatch = mismatch
+                    report.comparisons.append(finding.comparison)
+                    self._save(mismatch, case, self.folder)
+                    return finding
+        return None
+
+    def _follow(self, finding: Finding, report: CheckReport) -> tuple[Finding, Mismatch, _Case] | None:
+        stage, (trace, side) = finding.comparison.stage, self._trace(finding)
+        culprit = trace.first_wrong(side, str(finding.subject) if finding.outcome.status == Status.PASSED else None)
+        report.layers = [_row(finding, trace, name) for name in trace.shared if name in trace.outcomes]
+        if culprit is None:
+            return None
+        row, call = _row(finding, trace, culprit), self.call._replace(engine=None)
+        if stage != Stage.CONVERSION:  # the node is one of the converted model
+            call = reproducer.Call(call.model, self.call.engine if stage == Stage.ENGINE else None)
+        return (
+            finding._replace(comparison=row, outcome=trace.outcomes[culprit], subject=culprit),
+            Mismatch(culprit, _producer(trace.truth, culprit), row),
+            _Case(*reproducer.cut_out(trace, culprit), call._replace(tolerance=row.tolerance)),
+        )
+
+    def _trace(self, finding: Finding) -> tuple[Trace, Side]:
+        stage, feed, tolerance = finding.comparison.stage, finding.feed, finding.comparison.tolerance
+        assert tolerance is not None
+        if stage == Stage.ENGINE:
+            source = self.rebuilder.source
+            # While the outputs are right, what the precision itself loses inside the model is no fault.
+            reference = partial(Kernels, rounded=finding.outcome.status == Status.PASSED)
+            return Trace(source, source, feed, tolerance, reference), partial(_in_engine, self.rebuilder, finding)
+        is_conversion = stage == Stage.CONVERSION
+        truth, tested = (self.original, self.tested) if is_conversion else (self.with_bodies, self.with_bodies)
+
+        def in_kernels(names: list[str]) -> tuple[Arrays, list[np.ndarray]]:
+            chosen = chosen_names(tested)
+            outputs = Kernels(tapped(tested, [*names, *chosen]), rounded=is_conversion).evaluate(feed).outputs
+            return outputs, [outputs[name] for name in chosen]
+
+        return Trace(truth, tested, feed, tolerance, Kernels if is_conversion else Bodies), in_kernels
+
+    def _save(self, mismatch: Mismatch, case: _Case, parent: files.PathLike | None) -> None:
+        try:
+            with reproducer.new_folder(self.call.model, parent) as folder:
+                call = reproducer.write(folder, *case)
+        except DeformkitError as error:
+            mismatch.note = "\n  ".join(filter(None, [mismatch.note, f"No reproducer was saved: {error}"]))
+            return
+        mismatch.reproducer, mismatch.command = str(folder), str(call)
+        if case.model is None:
+            return
+        try:
+            if call.engine:
+                self.rebuilder.build(call.model, call.engine)
+            mismatch.reproduces = self.rerun(**call._asdict()).mismatch is not None
+        except DeformkitError as error:
+            mismatch.note = f"The node can't be checked alone: {error}"
+        if mismatch.reproduces is False:
+            mismatch.note = "The error builds up over the layers before it, or needs the nodes around it"
+
+
+def _in_engine(rebuilder: Rebuilder, finding: Finding, names: list[str]) -> tuple[Arrays, list[np.ndarray]]:
+    runner = rebuilder.showing(names)
+    if finding.earlier_feed:  # a stale result needs a run before it
+        runner.run(finding.earlier_feed)
+    outputs = runner.run(finding.feed)
+    return outputs, [outputs[name] for name in chosen_names(rebuilder.source)]
+
+
+def _producer(source: ModelFile, name: str) -> str:
+    node = by_name(source)[name].producer()
+    return node_label(node) if node else "the model's inputs"
+
+
+def _row(finding: Finding, trace: Trace, name: str) -> Comparison:
+    status, detail, relative, worst = trace.outcomes[name][:4]
+    node = trace.values[name].producer()
+    subject = f"{node.op_type if node else 'input'} {name!r}"
+    status = Status.NOT_RUN if trace.outcomes[name].is_vacuous else status
+    return replace(
+        finding.comparison, subject=subject, status=status, detail=detail, relative_error=relative, worst_error=worst
+    )

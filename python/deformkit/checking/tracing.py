@@ -1,0 +1,121 @@
+"""Follow a wrong output back to the first tensor that goes wrong."""
+
+import math
+from collections.abc import Callable, Container, Iterable
+
+import numpy as np
+import onnx_ir as ir
+
+from deformkit.checking.choices import Arrays
+from deformkit.checking.compare import Outcome, compare
+from deformkit.checking.graphs import by_name, measuring, operands, tapped, varying
+from deformkit.checking.rebuilding import chosen_names
+from deformkit.checking.reference import Bodies, Kernels
+from deformkit.checking.report import Status
+from deformkit.model_file import ModelFile, infer_shapes
+
+# Runs the side under test. It returns the model's outputs and the named tensors, and the indices of each choice.
+Side = Callable[[list[str]], tuple[Arrays, list[np.ndarray]]]
+
+_ELEMENTS_PER_ROUND = 1 << 27
+_TENSORS_PER_ROUND = 400
+_CARRIED = (
+    0.25  # of the error allowed, or of a smaller one in the output. A tensor with less has not carried the fault on
+)
+
+
+class Trace:
+    """Compares the tensors that `truth` and `tested` have under the same name, in as few runs as memory allows.
+
+    The first round takes tensors from all over the model. Later ones close in on the first that is wrong.
+    """
+
+    def __init__(
+        self,
+        truth: ModelFile,
+        tested: ModelFile,
+        feed: Arrays,
+        tolerance: float,
+        reference: Callable[[ModelFile], Kernels | Bodies],
+    ) -> None:
+        self.truth, self.feed, self._tolerance = truth.copy(), feed, tolerance
+        self._reference = reference
+        infer_shapes(self.truth.model)
+        self.values, theirs = varying(self.truth), by_name(tested)
+        self._outputs = [str(value.name) for value in truth.model.graph.outputs]
+        self._chosen = chosen_names(truth)
+        self.shared = [
+            name
+            for name, value in self.values.items()
+            if value.producer() and name in theirs
+            if name in (*self._outputs, *self._chosen) or _is_float(value)
+        ]
+        self.outcomes: dict[str, Outcome] = {}  # only the first wrong tensor's keeps its `errors`
+        self._pins: dict[int, np.ndarray] = {}
+
+    def first_wrong(self, side: Side, suspect: str | None = None) -> str | None:
+        """Behind the wrong outputs, or behind `suspect` even if that is right. None if there is none."""
+        start = measuring(self.truth, self.shared)
+        shapes = Kernels(start).evaluate({name: self.feed[name] for name in start.inputs}).outputs.values()
+        sizes = dict(zip(self.shared, map(math.prod, shapes), strict=True))
+        culprit, pending = None, self.shared
+        while pending:
+            crowding = max(sum(sizes[n] for n in pending) / _ELEMENTS_PER_ROUND, len(pending) / _TENSORS_PER_ROUND)
+            step = math.ceil(crowding)
+            self._measure(side, pending[min(step, len(pending)) // 2 :: step])
+            if (culprit := self._culprit(suspect)) is None:
+                break
+            between = self._before([culprit], lambda name: name not in self.outcomes)
+            pending = [name for name in self.shared if name in between and name not in self.outcomes]
+        for name in self.outcomes.keys() - {culprit}:
+            self.outcomes[name] = self.outcomes[name]._replace(errors=None)
+        return culprit
+
+    def expected(self, names: Iterable[str]) -> Arrays:
+        """The reference's tensors, with near ties settled as the side under test settled them."""
+        return self._reference(tapped(self.truth, names)).evaluate(self.feed, self._pins).outputs
+
+    def _measure(self, side: Side, names: list[str]) -> None:
+        actual, chosen = side(names)
+        reference = self._reference(tapped(self.truth, names))
+        pins = dict(reference.as_pins(chosen))
+        result = reference.evaluate(self.feed)
+        # From the first choice that is no near tie, the reference goes its own way, so that the choice shows.
+        for number in pins:
+            if pins[number].shape[-1:] != result.choices[number].indices.shape[-1:]:
+                pins = {earlier: pins[earlier] for earlier in range(number)}
+                break
+        if pins:
+            result = reference.evaluate(self.feed, pins)
+            faults = [number for number, choice in enumerate(result.choices) if choice.fault(self._tolerance)]
+            if faults:
+                pins = {number: indices for number, indices in pins.items() if number < faults[0]}
+                result = reference.evaluate(self.feed, pins)
+        self._pins = pins
+        for name in self.shared:
+            if name in result.outputs and name not in self.outcomes:
+                outcome = compare(actual[name], result.outputs[name], self._tolerance)
+                self.outcomes[name] = outcome if _is_wrong(outcome) else outcome._replace(errors=None)
+
+    def _culprit(self, suspect: str | None) -> str | None:
+        """The first of the wrong tensors whose error reaches a wrong output. Rounding can spoil others harmlessly."""
+        wrong = {name for name, outcome in self.outcomes.items() if _is_wrong(outcome)}
+        ends = [name for name in self._outputs if name in self.outcomes and (name in wrong or name == suspect)]
+        least = _CARRIED * min([1, *(self.outcomes[name].excess for name in ends)])
+        reached = self._before(ends, lambda name: name not in self.outcomes or self.outcomes[name].excess > least)
+        return next((name for name in self.shared if name in wrong and name in reached), None)
+
+    def _before(self, ends: list[str], is_passable: Callable[[str], bool]) -> Container[str]:
+        reached = set(ends)
+        for name, value in reversed(self.values.items()):
+            if name in reached and (node := value.producer()):
+                reached.update(str(operand.name) for operand in operands(node) if is_passable(str(operand.name)))
+        return reached
+
+
+def _is_float(value: ir.Value) -> bool:
+    return isinstance(value.type, ir.TensorType) and value.type.dtype.is_floating_point()
+
+
+def _is_wrong(outcome: Outcome) -> bool:
+    return outcome.status == Status.FAILED and not outcome.is_vacuous
