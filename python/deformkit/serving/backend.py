@@ -77,12 +77,12 @@ class TritonPythonModel:
 
 
 def _from_triton(request: Any, name: str, declared: Tensor) -> np.ndarray:
-    """A view of the request's memory, which lasts as long as the request."""
+    """A view of the request's memory, which lasts as long as the request, or a copy if that is at an odd address."""
     capsule = triton.get_input_tensor_by_name(request, name).to_dlpack()
     tensor = dlpack.borrow(capsule)
     shape = tensor.shape[: tensor.rank] if declared.shape else []
     memory = (ctypes.c_byte * (math.prod(shape) * declared.dtype.itemsize)).from_address(tensor.data)
-    return np.frombuffer(memoryview(memory), declared.dtype).reshape(shape)
+    return np.require(np.frombuffer(memoryview(memory), declared.dtype).reshape(shape), requirements="A")
 
 
 def _to_triton(name: str, array: np.ndarray) -> Any:

@@ -159,7 +159,8 @@ class Server:
         if not (ready.result() and self._listens()):
             choose_address(*self._address)  # another program may have taken a port since
             failures = [match[1] for line in self._complaints if (match := _LOAD_FAILURE.search(line))]
-            raise InputError("\n  ".join(["Triton did not start:", *(failures or self._complaints)]))
+            causes = failures or self._complaints or ["It gave no reason. --verbose shows its whole log"]
+            raise InputError("\n  ".join(["Triton did not start:", *causes]))
 
     def _listens(self) -> bool:
         """It announces a service just before it opens its port."""
