@@ -107,7 +107,7 @@ def test_without_tensorrt_build_exits_with_3_and_check_still_works():
     result = run_python("-c", script, "build", "m.onnx", "-o", "e", "--shape", "x:1x8x5x5")
     assert (result.returncode, result.stderr) == (
         3,
-        'Error: TensorRT is not installed. In deformkit\'s checkout, run: pip install ".[tensorrt]"\n',
+        "Error: TensorRT is not installed. Run: pip install 'tensorrt-rtx-cu13>=1.7' 'cuda-bindings>=13'\n",
     )
     assert run_python("-c", script, "check", "m.onnx", "--shape", "x:1x8x5x5").returncode == 0
 

@@ -1,4 +1,4 @@
-"""`inspect`, `bench` and `convert` from the command line, and without torch."""
+"""`inspect`, `bench` and `convert` from the command line."""
 
 import json
 
@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 import deformkit
 from deformkit.cli import app
 from foreign_files import mmdeploy_file
-from model_files import PLAIN_SHAPES, deformable_model, plain_model, require, run_python, save
+from model_files import PLAIN_SHAPES, deformable_model, plain_model, require, save
 
 
 @pytest.fixture(autouse=True)
@@ -73,21 +73,6 @@ def test_bench_times_a_model_and_its_layers(name):
 )
 def test_bad_input(line, message):
     assert message in invoke(f"{line} --json", status=2)["error"]
-
-
-def test_nothing_imports_torch():
-    script = """import sys, deformkit
-deformkit.convert("theirs.onnx", "out.onnx", "bf16")
-deformkit.inspect("theirs.onnx")
-deformkit.bench("theirs.onnx", seconds=0)
-assert deformkit.check("theirs.onnx", precision="fp16").passed
-try:
-    deformkit.build("theirs.onnx", "out.engine", {"x": "1x8x6x7"}, precision="fp16")
-except deformkit.MachineError:
-    pass
-assert "torch" not in sys.modules"""
-    result = run_python("-c", script)
-    assert result.returncode == 0, result.stderr
 
 
 @pytest.mark.gpu

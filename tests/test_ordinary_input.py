@@ -9,8 +9,8 @@ import pytest
 
 import deformkit
 from command_lines import each_command, invoke, invoke_on
-from foreign_files import mmdeploy_case, write
-from model_files import deformable_model, draw, save
+from foreign_files import mmdeploy_case, mmdeploy_file, write
+from model_files import deformable_model, draw, require, run_python, save
 
 
 @pytest.fixture(autouse=True)
@@ -70,3 +70,21 @@ def test_a_repository_holds_foreign_nodes_adopted(tmp_path):
     assert "dynamic batching up to 32" in invoke_on("triton", path)
     session = ort.InferenceSession("sortie é/repository/theirs/1/model.onnx")
     np.testing.assert_allclose(session.run(None, feed)[0], expected, atol=1e-4)
+
+
+def test_a_machine_without_torch():
+    require("build", "plugins")
+    script = """if True:
+        import sys
+        sys.modules.update(torch=None, onnxscript=None)  # as if they were not installed
+        import deformkit.cli
+        deformkit.convert("theirs.onnx", "out.onnx", "bf16")
+        deformkit.inspect("theirs.onnx")
+        deformkit.bench("theirs.onnx", seconds=0)
+        assert deformkit.check("theirs.onnx", precision="fp16").passed
+        assert "Run: pip install torch onnxscript" in deformkit.doctor().findings["export"].detail
+        deformkit.cli.main()
+    """
+    path = mmdeploy_file("theirs.onnx")
+    result = run_python("-c", script, "build", path, "-o", "m.engine", "--shape", "x:1x8x6x7", "--precision", "fp16")
+    assert (result.returncode, "1 plugin layers" in result.stdout) == (0, True), result.stderr

@@ -36,8 +36,8 @@ class ExportReport:
 
 
 def require_torch() -> None:
-    if find_spec("torch") is None:
-        raise MachineError('Exporting needs PyTorch. In deformkit\'s checkout, run: pip install ".[torch]"')
+    if missing := [name for name in ("torch", "onnxscript") if find_spec(name) is None]:
+        raise MachineError(f"Exporting needs PyTorch and onnxscript. Run: pip install {' '.join(missing)}")
 
 
 def export(

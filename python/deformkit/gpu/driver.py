@@ -10,9 +10,7 @@ from deformkit.errors import InputError, MachineError
 try:
     from cuda.bindings import driver as cuda
 except ImportError as error:
-    raise MachineError(
-        f'Using a GPU needs cuda-bindings ({error}). In deformkit\'s checkout, run: pip install ".[tensorrt]"'
-    ) from None
+    raise MachineError(f"Using a GPU needs cuda-bindings ({error}). Run: pip install 'cuda-bindings>=13'") from None
 
 LEGACY_STREAM = 1  # CU_STREAM_LEGACY, where libraries work unless told otherwise
 

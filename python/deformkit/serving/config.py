@@ -17,9 +17,7 @@ try:
     from tritonclient.grpc import model_config_pb2 as schema
     from tritonclient.utils import np_to_triton_dtype
 except (ImportError, RuntimeError) as error:  # the second is how it reports a missing extra
-    raise MachineError(
-        f'Serving needs tritonclient ({error}). In deformkit\'s checkout, run: pip install ".[serve]"'
-    ) from None
+    raise MachineError(f"Serving needs tritonclient ({error}). Run: pip install 'tritonclient[grpc,http]'") from None
 
 Config = Any  # schema.ModelConfig
 
@@ -90,10 +88,11 @@ def to_text(config: Config) -> str:
 
 
 def read(path: Path) -> Config:
+    files.require(path)
     try:
         return text_format.Parse(files.read(path), schema.ModelConfig())
     except (text_format.ParseError, UnicodeDecodeError) as error:
-        raise InputError(f"{path} is not a Triton model configuration: {error}") from None
+        raise InputError(f"{path} is not a Triton model configuration ({error}). Mend it, or write it again") from None
 
 
 def _data_type(name: str, tensor: Tensor) -> str:

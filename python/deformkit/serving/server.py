@@ -75,9 +75,8 @@ def find_triton() -> Path:
     """The folder of the server's files. The package around them is never imported."""
     spec = find_spec("pytriton")
     if spec is None or spec.origin is None:
-        # It pins a numpy that Python 3.13 does not have, though the server needs no such pin.
-        remedy = '".[serve]"' if sys.version_info < (3, 13) else "--no-deps nvidia-pytriton"
-        raise MachineError(f"Triton's server is not installed. In deformkit's checkout, run: pip install {remedy}")
+        # Its package pins a numpy below 2, though the server needs no such pin.
+        raise MachineError("Triton's server is not installed. Run: pip install --no-deps nvidia-pytriton")
     root = Path(spec.origin).parent / "tritonserver"
     stub = root / "python_backend_stubs" / _PYTHON / _STUB
     if not stub.exists():

@@ -25,7 +25,7 @@ def _import_tensorrt() -> Any:
     # Each product has its own plugin registry, so one that the program has imported comes first.
     names = [chosen] if chosen else sorted(filter(find_spec, _PRODUCTS), key=lambda name: name not in sys.modules)
     if not names:
-        raise MachineError('TensorRT is not installed. In deformkit\'s checkout, run: pip install ".[tensorrt]"')
+        raise MachineError(f"TensorRT is not installed. Run: {INSTALL_RTX} 'cuda-bindings>=13'")
     try:
         return import_module(names[0])
     except (ImportError, OSError) as error:
