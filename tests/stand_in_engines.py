@@ -38,8 +38,12 @@ class StandIn:
         native = SimpleNamespace(name=source.model.graph.name)
         engine = SimpleNamespace(inputs=source.inputs, outputs=outputs, profiles=profiles, native=native)
         is_faulty = self.at in by_name(source) and by_name(source)[self.at].producer()
-        run = self._faulty(source) if is_faulty else lambda feed, whole=Kernels(source, True): whole.run(feed)[0]
+        run = self._faulty(source) if is_faulty else self._right(source)
         return SimpleNamespace(engine=engine, run=lambda feed: self.spoil_outputs(run(feed)))
+
+    def _right(self, source):
+        session = Kernels(source, True)
+        return lambda feed: session.run(feed)[0]
 
     def _faulty(self, source):
         before, fault, model = Kernels(tapped(source, [self.at]), True), self.make_fault(), source.copy()

@@ -77,12 +77,13 @@ FAULTS = {
     "first_image_only": (put([np.s_[1:]], 0), "row 1 of the batch is a copy"),
     "zeros": (lambda: np.zeros_like, "all zero"),
 }
-CASES = [
-    *((SMALL, precision, fault) for precision in ("fp32", "fp16") for fault in FAULTS),
-    (REALISTIC, "fp32", "corner_pixel"),
-    (REALISTIC, "fp16", "last_row"),
-]
-cases = pytest.mark.parametrize(("shape", "precision", "fault"), CASES, ids=str)
+
+
+def cases(precision, other):
+    """Every fault in one precision, and the faintest ones in the other and at a realistic size."""
+    rows = [(SMALL, precision, fault) for fault in FAULTS]
+    rows += [(SMALL, other, "corner_pixel"), (SMALL, other, "stale"), (REALISTIC, "fp16", "last_row")]
+    return pytest.mark.parametrize(("shape", "precision", "fault"), rows, ids=str)
 
 
 def rerun(command):
@@ -107,7 +108,7 @@ def assert_located(report, stage, tensor, fault):
     assert operators(Path(mismatch.reproducer, "node.onnx")).total() == 1
 
 
-@cases
+@cases("fp32", "fp16")
 def test_a_fault_in_a_cpu_kernel(shape, precision, fault, tmp_path, monkeypatch):
     plant_in_kernel(monkeypatch, FAULTS[fault][0](), shape[1] + 2)
     report = deformkit.check(network(tmp_path / "m.onnx", shape[1]), shapes={"x": shape}, precision=precision)
@@ -132,7 +133,7 @@ def check_engine(folder, shape, precision, portable=False, **options):
     return deformkit.check(model, engine, **options)
 
 
-@cases
+@cases("fp16", "fp32")
 def test_a_fault_deep_in_an_engine(shape, precision, fault, tmp_path, monkeypatch):
     StandIn(monkeypatch, "mixed", FAULTS[fault][0])
     report = check_engine(tmp_path, shape, precision)

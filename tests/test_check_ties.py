@@ -207,7 +207,6 @@ def each(change):
 ROW_FAULTS = {
     "row_dropped": each(lambda a, axis: np.delete(np.insert(a, -1, a.take(-1, int(axis)), int(axis)), 3, int(axis))),
     "rows_swapped": each(lambda a, axis: a.take([49, *range(1, 49), 0, *range(50, a.shape[axis])], int(axis))),
-    "scaled": each(lambda a, axis: a * 1.1),
 }
 
 

@@ -119,7 +119,8 @@ class Checker:
         return lambda run: check_plugin(run, gpu, _tolerance(run))
 
     def _compare_engine(self, runner: "Runner", rebuilder: Rebuilder, feed: Arrays, expected: Result) -> Outcomes:
-        actual, hints = runner.run(feed), map(self._truth.as_pins, rebuilder.choices(feed))
+        has_failed = self._report.stage_status(Stage.ENGINE) == Status.FAILED  # then no search can change the verdict
+        actual, hints = runner.run(feed), None if has_failed else map(self._truth.as_pins, rebuilder.choices(feed))
         outcomes = compare_engine(actual, partial(self._truth.evaluate, feed), expected, self._tolerance, hints)
         if self._earlier_outputs:
             before, expected_before = self._earlier_outputs

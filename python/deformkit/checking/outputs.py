@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from itertools import islice
 
 from deformkit.checking.choices import Arrays, Pins, Result
 from deformkit.checking.compare import Outcome, compare
@@ -22,14 +23,20 @@ def compare_runs(actual: Result, run: Callable[[Pins], Result], own: Result | No
             if _agree(outcomes) and not _fault(result, tolerance):
                 return _noted(outcomes, Status.PASSED, _SETTLED) if _fault(result, 0) else outcomes
     own = own or run({})
-    return _settle(actual.outputs, run, own, tolerance, [[pins]] if len(pins) == len(own.choices) else [], True)
+    return _settle(actual.outputs, run, own, tolerance, [[pins]] if len(pins) == len(own.choices) else [], None)
 
 
 def compare_engine(
-    actual: Arrays, run: Callable[[Pins], Result], own: Result, tolerance: float, hints: Iterable[Pins]
+    actual: Arrays, run: Callable[[Pins], Result], own: Result, tolerance: float, hints: Iterable[Pins] | None
 ) -> Outcomes:
-    """An engine shows only its outputs. `hints` are further guesses at its choices, for when those do not tell."""
-    return _settle(actual, run, own, tolerance, [guess_choices(actual, run, own, tolerance), hints], False)
+    """An engine shows only its outputs. `hints` are further guesses at its choices, for when those do not tell.
+
+    Without them the search, which can take dozens of runs, ends at its first guess.
+    """
+    guesses = guess_choices(actual, run, own, tolerance)
+    if hints is None:
+        return _settle(actual, run, own, tolerance, [islice(guesses, 1)], "near ties were not searched in full")
+    return _settle(actual, run, own, tolerance, [guesses, hints], "near ties do not explain it")
 
 
 def _settle(
@@ -38,20 +45,21 @@ def _settle(
     own: Result,
     tolerance: float,
     guesses: list[Iterable[Pins]],
-    are_certain: bool,
+    note: str | None,
 ) -> Outcomes:
-    best, note = _compare_all(actual, own, tolerance), "near ties do not explain it"
+    """`note` goes with a failure. It is None if the guess is certain, and then the fault of a choice is the note."""
+    best = _compare_all(actual, own, tolerance)
     if not own.choices or _agree(best):
         return best
     for result in _runs(guesses, run):
         if fault := _fault(result, tolerance):
-            note = fault if are_certain else note
+            note = note or fault
             continue
         outcomes = _compare_all(actual, result, tolerance)
         if _agree(outcomes):
             return _noted(outcomes, Status.PASSED, _SETTLED)
         best = min(best, outcomes, key=_total_error)
-    return _noted(best, Status.FAILED, note)
+    return _noted(best, Status.FAILED, note or "near ties do not explain it")
 
 
 def _runs(guesses: list[Iterable[Pins]], run: Callable[[Pins], Result]) -> Iterator[Result]:
