@@ -19,11 +19,12 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
 
 
 @each_command
-def test_accents_spaces_colons_slashes_and_a_capital_x(command):
+@pytest.mark.parametrize("folder", ["mes modèles", "mod\udce8les"], ids=["utf8", "latin1"])
+def test_accents_spaces_colons_slashes_and_a_capital_x(command, folder):
     model = deformable_model()
     model.graph.inputs[0].name, model.graph.outputs[0].name = "serving/image:0", "head/Relu:0"
-    Path("mes modèles").mkdir()
-    path = save(model, "mes modèles/réseau 1.onnx", external_data="réseau 1.data", size_threshold_bytes=0)
+    Path(folder).mkdir()
+    path = save(model, f"{folder}/réseau 1.onnx", external_data="réseau 1.data", size_threshold_bytes=0)
     invoke_on(command, path, shape="serving/image:0:2X8X6X7")
 
 

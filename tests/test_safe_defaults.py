@@ -62,6 +62,12 @@ def test_hard_linked_weights():
     invoke_on("convert", "m.onnx")
 
 
+def test_a_private_output_stays_private():
+    Path("out.onnx").touch(0o600)
+    deformkit.convert(save(deformable_model(), "m.onnx"), "out.onnx")
+    assert Path("out.onnx").stat().st_mode & 0o777 == 0o600
+
+
 class Trap:
     def __reduce__(self):
         return open, ("sprung", "w")

@@ -2,8 +2,9 @@
 
 import errno
 import os
+import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -65,6 +66,9 @@ def replacing(path: PathLike) -> Iterator[Path]:
                 error.args = (str(error).replace(str(draft), str(path)),)
                 raise
             moves = [(draft, target)]
+            for new, old in (moves[0], (weights_path(draft), weights_path(target))):
+                with suppress(OSError):  # there is none, or the file system has no modes
+                    shutil.copymode(old, new)  # a private file stays private
             if weights_path(draft).exists():
                 _require_plain(weights := weights_path(target))
                 # The earlier graph leaves first, so that not even a kill leaves it beside the new weights.

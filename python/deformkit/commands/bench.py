@@ -134,7 +134,7 @@ def _bench_engine(path: files.PathLike, profiles: list[Profile], inputs: _Inputs
     shapes = {name: [None if n < 0 else n for n in engine.native.get_tensor_shape(name)] for name in engine.inputs}
     values = [ir.val(name, ir.DataType.from_numpy(t), ir.Shape(shapes[name])) for name, t in engine.inputs.items()]
     # An engine does not say what its inputs are for, so each stands before a node that says nothing either.
-    interface = ir.Graph(values, [], nodes=[ir.node("Identity", [value]) for value in values])
+    interface = ir.Graph(values, [], nodes=[ir.node("Identity", [value]) for value in values], opset_imports={"": 20})
     source = ModelFile(Path(path), ir.Model(interface, ir_version=10), [])
     sample, arrays = _feed(source, profiles or engine.profiles, inputs)
     feed = {name: DeviceArray(engine.gpu, array.shape, array.dtype) for name, array in arrays.items()}

@@ -1,6 +1,7 @@
 """Turn a model into a serialized engine, with Polygraphy."""
 
 import glob
+import os
 import warnings
 from collections import Counter
 from collections.abc import Sequence
@@ -63,7 +64,7 @@ def build_engine(
     parser = trt.OnnxParser(network, LOGGER)  # owns the weights until the build is done
     with Watch():
         # Early TensorRT 10 prefers a function body to a plugin, so it is shown none.
-        if not parser.parse(source.serialize(function_bodies=False), str(source.path)):
+        if not parser.parse(source.serialize(function_bodies=False), os.fsencode(source.path)):
             reasons = [_describe(parser.get_error(index)) for index in range(parser.num_errors)]
             if unknown := unknown_operators(source.model):
                 reasons.append(f"Only a plugin of its own can run {', '.join(unknown)}. {REPLACE_UNKNOWN}")
