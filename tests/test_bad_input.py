@@ -13,7 +13,10 @@ import pytest
 import deformkit
 from command_lines import each_command, invoke, invoke_on, snapshot
 from deformkit import InputError, memory
+from deformkit.model_file import load_model
 from deformkit.passes import pipeline
+from deformkit.passes.editing import Unsupported
+from deformkit.passes.probe import Probe
 from foreign_files import write
 from model_files import PLAIN_SHAPES, deformable_model, draw, plain_model, require, run_python, save
 
@@ -146,6 +149,12 @@ def test_an_engine_may_take_more_than_this_machine_has_but_no_more_than_any_gpu(
     invoke_on("build", "m.onnx", shape="x:1x8x700x700")
     message = invoke_on("build", "m.onnx", shape="x:1x8x6x6,1x8x6x6,512x8x4000x4000", status=2)
     assert re.search("tensors of Conv 'offset'.*512.0 GiB, more than any GPU has", message)
+
+
+def test_convert_runs_no_model_at_a_shape_that_is_too_large(small_machine):
+    source = load_model(write("m.onnx", "g (float[1, 8, 999, 999] x) => (float[1, 8, 999, 999] y) { y = Relu(x) }"))
+    with pytest.raises(Unsupported, match="too large"):
+        Probe(source.path, source.model, []).observe([], list(source.model.graph.outputs))
 
 
 @pytest.mark.parametrize(

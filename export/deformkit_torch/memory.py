@@ -14,8 +14,6 @@ from deformkit.memory import host_limit
 from deformkit.shapes import Shape
 from deformkit_torch.calling import Call, tensors_in
 
-_LIKELY_GROWTH = 1024  # inputs this many times smaller than the limit are not worth a trial
-
 
 class _Foresight(TorchDispatchMode):
     """Runs each operator on tensors without data first."""
@@ -42,7 +40,7 @@ def _without_data(item: Tensor | torch.device) -> Tensor | torch.device:
 def require_room(model: nn.Module, inputs: dict[str, Tensor]) -> None:
     """Raises TooLarge if the model can't run on the CPU on these inputs. Other failures are left for a later run."""
     foresight = _Foresight({name: tuple(tensor.shape) for name, tensor in inputs.items()})
-    if sum(tensor.nbytes for tensor in inputs.values() if tensor.is_cpu) * _LIKELY_GROWTH > foresight.limit.size:
+    if foresight.limit.is_in_reach(sum(tensor.nbytes for tensor in inputs.values() if tensor.is_cpu)):
         try:
             with foresight:
                 Call((), inputs).run(model)

@@ -15,12 +15,17 @@ from deformkit.operators import DOMAIN
 from deformkit.shapes import Shape, format_shapes
 
 _GIB = 1 << 30
+_LIKELY_GROWTH = 1024
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 class Limit(NamedTuple):
     size: int  # in bytes
     reason: str
+
+    def is_in_reach(self, input_size: int) -> bool:
+        """Whether inputs of this many bytes are worth the time that it takes to foresee a model's tensors."""
+        return input_size * _LIKELY_GROWTH > self.size
 
     def require(self, size: int, tensors: str, shapes: Mapping[str, Shape]) -> None:
         if size > self.size:

@@ -10,8 +10,8 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from deformkit.errors import DeformkitError
-from deformkit.memory import require_room
-from deformkit.model_file import extents, validated
+from deformkit.memory import host_limit, require_room
+from deformkit.model_file import ModelFile, extents, validated
 from deformkit.operators import DOMAIN, DOMAIN_VERSION
 from deformkit.ort_adapter import KernelSession, quiet_options, translated_errors
 from deformkit.passes.editing import FLOAT, Unsupported, constant_of, tidy
@@ -50,8 +50,7 @@ class Probe:
         widen(copy)
         tidy(copy)
         try:
-            source = validated(self.path, copy)
-            session = self._open(copy.clone())
+            session = self._open(copy)
         except DeformkitError as error:
             raise Unsupported(f"the model has to be run to tell, and {error}") from None
 
@@ -75,7 +74,8 @@ class Probe:
                     continue
                 tried.append(described)
                 try:
-                    require_room(source, by_name)
+                    if host_limit().is_in_reach(sum(map(math.prod, planned.values())) * FLOAT.numpy().itemsize):
+                        require_room(ModelFile(self.path, self.model, []), by_name)
                     feed = {str(value.name): _draw(value, shape) for value, shape in planned.items()}
                     with translated_errors(described):
                         arrays = session.run(None, feed)
