@@ -8,27 +8,53 @@
 
 namespace dk {
 
-using FloatBuffer = std::unique_ptr<float[]>;
+struct alignas(64) CacheLine {
+  static constexpr int64_t kFloats = 16;
+  float values[kFloats];
+};
 
-inline FloatBuffer float_buffer(int64_t size) { return std::make_unique_for_overwrite<float[]>(size); }
+// Uninitialised floats, in `count` parts that each start a cache line.
+class FloatBuffer {
+ public:
+  FloatBuffer() = default;
+  explicit FloatBuffer(int64_t size, int64_t count = 1)
+      : pitch_(ceil_div(size, CacheLine::kFloats)), lines_(new CacheLine[pitch_ * count]) {}
+
+  float* part(int64_t index = 0) const { return reinterpret_cast<float*>(lines_.get() + index * pitch_); }
+
+ private:
+  int64_t pitch_ = 0;
+  std::unique_ptr<CacheLine[]> lines_;
+};
 
 // The tensor as dense channels-last floats: itself, or else a copy in `packed`.
 template <class T>
 const float* channels_last(const Tensor& tensor, FloatBuffer& packed, const dk_thread_pool& pool) {
   const int64_t channels = tensor.shape[1], height = tensor.shape[2], width = tensor.shape[3];
   if (tensor.dtype == DK_FLOAT32 && tensor.is_channels_last(channels)) return tensor.as<float>();
-  packed = float_buffer(tensor.size());
+  packed = FloatBuffer(tensor.size());
+  if (tensor.dtype == DK_FLOAT32 && tensor.is_row_major()) {
+    const int64_t area = height * width;
+    parallel_for(pool, tensor.shape[0] * area, round_up(grain_for(channels), 16), [&](int64_t begin, int64_t end) {
+      for (int64_t run; begin < end; begin += run) {
+        run = std::min(end - begin, area - begin % area);
+        const float* from = tensor.as<float>() + begin / area * channels * area + begin % area;
+        fastest_matmul().transpose(from, channels, run, area, packed.part() + begin * channels);
+      }
+    });
+    return packed.part();
+  }
   parallel_for(pool, tensor.shape[0] * height, grain_for(channels * width), [&](int64_t begin, int64_t end) {
-    constexpr int64_t kBlock = 16;  // channels that fill a cache line
+    constexpr int64_t kBlock = CacheLine::kFloats;
     for (int64_t row = begin; row < end; ++row)
       for (int64_t block = 0; block < channels; block += kBlock)
         for (int64_t x = 0; x < width; ++x) {
           const T* from = tensor.as<T>() + tensor.at(row / height, 0, row % height, x);
           for (int64_t c = block; c < std::min(block + kBlock, channels); ++c)
-            packed[(row * width + x) * channels + c] = float(from[c * tensor.strides[1]]);
+            packed.part()[(row * width + x) * channels + c] = float(from[c * tensor.strides[1]]);
         }
   });
-  return packed.get();
+  return packed.part();
 }
 
 // Writes one group's row of samples, tap by tap.
@@ -54,51 +80,113 @@ DK_VECTORIZED void gather_row(const ConvProblem& problem, const Source& source, 
     }
 }
 
+// The convolution as products of a tile of pixels' samples and a block of output channels' weights. The smaller
+// operand is packed whole, and the threads share out the other, which never leaves their caches.
+template <class T, class Source, class PixelIndex>
+struct CpuConv {
+  static constexpr int64_t kRows = 48, kColumns = 32;
+  const ConvProblem& problem;
+  const Source& source;
+  const int64_t count;
+  const PixelIndex pixel_index;
+  const dk_thread_pool& pool;
+  const float* const x;  // channels last
+  const Matmul& matmul = fastest_matmul();
+  const int64_t groups = problem.groups, columns = problem.group_outputs();
+  const int64_t taps = problem.window.taps(), inputs = problem.group_inputs(), depth = taps * inputs;
+  const int64_t tiles = ceil_div(count, kRows), blocks = ceil_div(columns, kColumns);
+  const int64_t tile_size = rows_of(0) * depth, block_size = columns_of(0) * depth;
+
+  int64_t rows_of(int64_t tile) const { return std::min(kRows, count - tile * kRows); }
+  int64_t columns_of(int64_t block) const { return std::min(kColumns, columns - block * kColumns); }
+  OutputPixel pixel(int64_t row) const { return problem.output_pixel(pixel_index(row)); }
+
+  template <class Body>
+  void for_each(int64_t per_group, int64_t work_per_item, Body body) const {
+    parallel_for(pool, groups * per_group, grain_for(work_per_item), [&](int64_t begin, int64_t end) {
+      for (int64_t i = begin; i < end; ++i) body(int(i / per_group), i % per_group);
+    });
+  }
+
+  void pack_block(int group, int64_t block, bool by_channel, float* packed) const {
+    const Tensor weight = problem.weight.images(group * columns + block * kColumns, columns_of(block));
+    FloatBuffer copy;
+    const float* matrix = by_channel ? weight.as<float>() : channels_last<T>(weight, copy, {nullptr, nullptr, 1});
+    matmul.pack_weights(matrix, columns_of(block), depth, packed);
+  }
+
+  // `offsets` says where the tile's pixels lie in the output.
+  void multiply(int group, int64_t tile, int64_t block, const float* samples, const float* weights,
+                const int64_t* offsets) const {
+    const int64_t rows = rows_of(tile);
+    alignas(64) float product[kColumns * kRows];
+    std::fill_n(product, columns_of(block) * rows, 0.f);
+    matmul.accumulate(samples, weights, product, rows, columns_of(block), depth);
+    for (int64_t column = 0; column < columns_of(block); ++column) {
+      const int64_t channel = group * columns + block * kColumns + column;
+      const float bias = problem.bias.present() ? float(problem.bias.as<T>()[channel]) : 0;
+      T* output = problem.output.as<T>() + channel * problem.output.strides[1];
+      for (int64_t row = 0; row < rows; ++row)
+        output[offsets[row]] = T(problem.activate(product[column * rows + row] + bias));
+    }
+  }
+
+  void stream_weights() const {
+    // It is cheaper to put the samples in a row-major weight's order than the weight in theirs.
+    const bool by_channel = problem.weight.dtype == DK_FLOAT32 && problem.weight.is_row_major();
+    // Each tile as it is gathered, and then each as it is packed. malloc would unmap two such buffers at each call.
+    const FloatBuffer samples(tile_size, 2 * groups * tiles);
+    const auto packed = [&](int group, int64_t tile) { return samples.part((groups + group) * tiles + tile); };
+    std::vector<int64_t> offsets(count);
+    for (int64_t row = 0; row < count; ++row) offsets[row] = problem.output_offset(pixel(row));
+    for_each(count, 4 * depth, [&](int group, int64_t row) {
+      float* line = samples.part(group * tiles + row / kRows) + row % kRows * depth;
+      if (!by_channel) return gather_row<T>(problem, source, x, pixel(row), group, line);
+      const FloatBuffer by_tap(depth);
+      gather_row<T>(problem, source, x, pixel(row), group, by_tap.part());
+      matmul.transpose(by_tap.part(), taps, inputs, inputs, line);
+    });
+    for_each(tiles, tile_size, [&](int group, int64_t tile) {
+      matmul.pack_samples(samples.part(group * tiles + tile), rows_of(tile), depth, packed(group, tile));
+    });
+    for_each(blocks, block_size * count, [&](int group, int64_t block) {
+      const FloatBuffer weights(block_size);
+      pack_block(group, block, by_channel, weights.part());
+      for (int64_t tile = 0; tile < tiles; ++tile)
+        multiply(group, tile, block, packed(group, tile), weights.part(), &offsets[tile * kRows]);
+    });
+  }
+
+  void stream_samples() const {
+    const FloatBuffer weights(block_size, groups * blocks);
+    for_each(blocks, block_size,
+             [&](int group, int64_t block) { pack_block(group, block, false, weights.part(group * blocks + block)); });
+    parallel_for(pool, tiles, 1, [&](int64_t tile, int64_t) {
+      const FloatBuffer samples(tile_size), packed(tile_size);
+      OutputPixel pixels[kRows];
+      int64_t offsets[kRows];
+      for (int64_t row = 0; row < rows_of(tile); ++row)
+        offsets[row] = problem.output_offset(pixels[row] = pixel(tile * kRows + row));
+      for (int group = 0; group < groups; ++group) {
+        for (int64_t row = 0; row < rows_of(tile); ++row)
+          gather_row<T>(problem, source, x, pixels[row], group, samples.part() + row * depth);
+        matmul.pack_samples(samples.part(), rows_of(tile), depth, packed.part());
+        for (int64_t block = 0; block < blocks; ++block)
+          multiply(group, tile, block, packed.part(), weights.part(group * blocks + block), offsets);
+      }
+    });
+  }
+};
+
 // Computes the output pixels pixel_index(0) to pixel_index(count - 1).
 template <class T, class Source, class PixelIndex>
 void conv_cpu(const ConvProblem& problem, const Source& source, int64_t count, PixelIndex pixel_index,
               const dk_thread_pool& pool) {
   if (count == 0) return;
-  constexpr int64_t kRows = 144, kSharedColumns = 64;
-  // With few pixels, it is cheaper to put the samples in a row-major weight's order than the weight in theirs.
-  const bool by_channel =
-      count < problem.group_outputs() && problem.weight.dtype == DK_FLOAT32 && problem.weight.is_row_major();
-  FloatBuffer x_copy, weight_copy;
+  FloatBuffer x_copy;
   const float* x = channels_last<T>(problem.x, x_copy, pool);
-  const float* weight = by_channel ? problem.weight.as<float>() : channels_last<T>(problem.weight, weight_copy, pool);
-  const int64_t taps = problem.window.taps(), inputs = problem.group_inputs();
-  const int64_t depth = taps * inputs, columns = problem.group_outputs();
-  // A small map has too few tiles for the threads, so they share out its output channels instead.
-  const bool is_small = count <= 2 * kRows;
-  const dk_thread_pool one_thread{nullptr, nullptr, 1};
-  parallel_for(is_small ? one_thread : pool, count, kRows, [&](int64_t begin, int64_t end) {
-    const int64_t rows = end - begin;
-    const FloatBuffer samples = float_buffer(rows * depth), product = float_buffer(rows * columns);
-    std::vector<float> by_tap(by_channel ? depth : 0);
-    int64_t offsets[kRows];
-    for (int group = 0; group < problem.groups; ++group) {
-      for (int64_t row = 0; row < rows; ++row) {
-        const OutputPixel pixel = problem.output_pixel(pixel_index(begin + row));
-        offsets[row] = problem.output_offset(pixel);
-        float* line = samples.get() + row * depth;
-        gather_row<T>(problem, source, x, pixel, group, by_channel ? by_tap.data() : line);
-        for (int64_t c = 0; by_channel && c < inputs; ++c)
-          for (int64_t tap = 0; tap < taps; ++tap) line[c * taps + tap] = by_tap[tap * inputs + c];
-      }
-      parallel_for(is_small ? pool : one_thread, columns, is_small ? kSharedColumns : columns,
-                   [&](int64_t first, int64_t last) {
-                     fastest_matmul()(weight + (group * columns + first) * depth, samples.get(),
-                                      product.get() + first * rows, last - first, rows, depth);
-                     for (int64_t column = first; column < last; ++column) {
-                       const int64_t channel = group * columns + column;
-                       const float bias = problem.bias.present() ? float(problem.bias.as<T>()[channel]) : 0;
-                       T* output = problem.output.as<T>() + channel * problem.output.strides[1];
-                       for (int64_t row = 0; row < rows; ++row)
-                         output[offsets[row]] = T(problem.activate(product[column * rows + row] + bias));
-                     }
-                   });
-    }
-  });
+  const CpuConv<T, Source, PixelIndex> conv{problem, source, count, pixel_index, pool, x};
+  count < problem.group_outputs() ? conv.stream_weights() : conv.stream_samples();
 }
 
 }  // namespace dk

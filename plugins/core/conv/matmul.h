@@ -4,14 +4,22 @@
 
 namespace dk {
 
-// product [rows, columns] = left [rows, depth] times the transpose of right [columns, depth], all row-major.
-using Matmul = void(const float* left, const float* right, float* product, int64_t rows, int64_t columns,
-                    int64_t depth);
+// Eigen's matrix product in separate steps, so that an operand of many products is packed only once.
+struct Matmul {
+  // From row-major [count, depth] to as many floats, aligned to 64 bytes.
+  using Pack = void(const float* matrix, int64_t count, int64_t depth, float* packed);
+  Pack *pack_samples, *pack_weights;
+  // Adds the weights [columns, depth] times the transposed samples [rows, depth] to product [columns, rows].
+  void (*accumulate)(const float* samples, const float* weights, float* product, int64_t rows, int64_t columns,
+                     int64_t depth);
+  // From [rows, columns], with rows that are `pitch` apart, to a dense [columns, rows].
+  void (*transpose)(const float* from, int64_t rows, int64_t columns, int64_t pitch, float* to);
+};
 
 // CMake compiles matmul.cpp once under each of these names.
-Matmul matmul_baseline, matmul_avx2, matmul_avx512;
+extern const Matmul matmul_baseline, matmul_avx2, matmul_avx512;
 
-inline Matmul* fastest_matmul() {
+inline const Matmul& fastest_matmul() {
 #ifdef __x86_64__
   if (__builtin_cpu_supports("avx512dq")) return matmul_avx512;
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return matmul_avx2;
