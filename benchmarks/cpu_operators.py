@@ -88,6 +88,15 @@ def standard_model(workload: Workload, inputs: list[Tensor], ours: ir.Model) -> 
     return ir.Model(ir.Graph(values, node.outputs, nodes=[node], opset_imports={"": 19}), ir_version=10)
 
 
+def with_stored_weights(model: ir.Model, arrays: dict[str, np.ndarray]) -> ir.Model:
+    """Makes a convolution's weight and bias initializers, as they are in a real model."""
+    for value in [value for value in model.graph.inputs if value.name in ("weight", "bias")]:
+        model.graph.inputs.remove(value)
+        value.const_value = ir.tensor(arrays[str(value.name)], name=value.name)
+        model.graph.register_initializer(value)
+    return model
+
+
 def run_and_time(session: ort.InferenceSession, arrays: dict[str, np.ndarray]) -> tuple[np.ndarray, float]:
     """The output, and the shortest time of about a second's runs."""
     feed = {item.name: arrays[item.name] for item in session.get_inputs()}
@@ -104,9 +113,9 @@ def measure(workload: Workload, threads: int, path: Path) -> list[str]:
     inputs = workload.inputs(torch.float32, "cpu")
     arrays = [tensor.numpy() for tensor in inputs]
     model = single_node_model(workload.op_type, workload.attributes, specs_of(arrays))
-    ir.save(model, path)
     feed = {str(value.name): array for value, array in zip(model.graph.inputs, arrays, strict=True)}
-    standard = ir.to_proto(standard_model(workload, inputs, model)).SerializeToString()
+    standard = ir.to_proto(with_stored_weights(standard_model(workload, inputs, model), feed)).SerializeToString()
+    ir.save(with_stored_weights(model, feed), path)
     expected, baseline = run_and_time(ort.InferenceSession(standard, options(), ["CPUExecutionProvider"]), feed)
     cells = [workload.name, "DeformConv" if workload.op_type == "DeformConv2d" else "GridSample", f"{baseline:.2f}"]
     for session in (KernelSession, NativeSession):

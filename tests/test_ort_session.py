@@ -82,6 +82,32 @@ def test_external_data_from_another_folder(tmp_path, monkeypatch, assert_runs):
     assert [(output.name, output.shape) for output in session.get_outputs()] == [("y", ["n", 16, "h", "w"])]
 
 
+@pytest.mark.parametrize("source", ["file", "options", "feed"])
+def test_a_large_weight_is_the_one_that_the_session_has(source, adapter, tmp_path, monkeypatch):
+    stored, other = draw(512, 256, 1, 1), draw(512, 256, 1, 1, seed=1)
+    fed = ", float[512, 256, 1, 1] w" if source == "feed" else ""
+    model = from_text(f"""g (float[1, 256, 1, 1] x, float[1, 2, 1, 1] offset{fed}) => (float[1, 512, 1, 1] y) {{
+        y = ai.deformkit.DeformConv2d <{PLUGIN}> (x, offset, w) }}""")
+    weight = model.graph[0].inputs[2]
+    weight.const_value, weight.dtype, weight.shape = ir.tensor(stored), ir.DataType.FLOAT, ir.Shape(stored.shape)
+    model.graph.register_initializer(weight)
+    options, replacement = ort.SessionOptions(), ort.OrtValue.ortvalue_from_numpy(other)
+    if source == "options":
+        options.add_initializer("w", replacement)
+    session = deformkit.ort_session(save(model, tmp_path / "m.onnx"), options)
+    copied, run = [], ort_adapter._Call.run
+    monkeypatch.setattr(
+        ort_adapter._Call, "run", lambda call, arrays: copied.append(arrays[2].size) or run(call, arrays)
+    )
+    for step in range(3):
+        feed = {"x": draw(1, 256, 1, 1, seed=step), "offset": np.zeros((1, 2, 1, 1), np.float32)}
+        feed |= {"w": other} if source == "feed" and step == 1 else {}
+        expected = feed.get("w", other if source == "options" else stored).squeeze() @ feed["x"].squeeze()
+        np.testing.assert_allclose(session.run(None, feed)[0].squeeze(), expected, atol=1e-4)
+    if adapter == "python" and source != "feed":
+        assert copied == [stored.size, 0, 0]
+
+
 def test_external_data_must_be_whole_and_in_the_models_folder(tmp_path):
     path = save(deformable_model(), tmp_path / "m.onnx", external_data="m.data", size_threshold_bytes=0)
     proto = onnx.load(path, load_external_data=False)

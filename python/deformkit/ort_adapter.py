@@ -7,7 +7,7 @@ abort the process on an exception. So each node is replaced, in memory, by a cal
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import count
 from pathlib import Path
@@ -22,7 +22,7 @@ from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
 from deformkit import callback_errors, native_libraries
 from deformkit.errors import InputError, MachineError
 from deformkit.files import PathLike
-from deformkit.kernel import Kernel, TensorSpec
+from deformkit.kernel import BoundKernel, Kernel, TensorSpec
 from deformkit.model_file import REPLACE_UNKNOWN, CustomNode, ModelFile, load_model
 from deformkit.operators import OPERATORS
 from deformkit.ort_extensions import LIBRARY_PATH, PyCustomOpDef, onnx_op
@@ -32,6 +32,8 @@ Observer = Callable[[CustomNode, list[np.ndarray], np.ndarray], None]
 HALF_TYPES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 _CALL_DOMAIN = "ai.deformkit.python"
 _FATAL_ONLY = 4
+_SLICE_OPSET = 10  # the first in which a Slice's end is an input
+_KEPT_BYTES = 1 << 19  # a smaller constant is copied in less time than its gate takes
 _NATIVE_PREFIX = "deformkit: "  # starts the messages of libdeformkit_ort.so
 _REMEDIES = {
     "is not a registered function/op": REPLACE_UNKNOWN,
@@ -44,12 +46,33 @@ def specs_of(arrays: Sequence[np.ndarray]) -> list[TensorSpec]:
     return [TensorSpec(ir.DataType.from_numpy(array.dtype), array.shape) for array in arrays]
 
 
+@lru_cache(256)
+def _bound(kernel: Kernel, *layouts: tuple[np.dtype, tuple[int, ...]]) -> BoundKernel:
+    return kernel.bind([TensorSpec(ir.DataType.from_numpy(dtype), shape) for dtype, shape in layouts])
+
+
 def run_kernel(kernel: Kernel, inputs: Sequence[np.ndarray], threads: int) -> np.ndarray:
     """Run a CPU kernel on row-major arrays."""
-    bound = kernel.bind(specs_of(inputs))
+    bound = _bound(kernel, *[(array.dtype, array.shape) for array in inputs])
     output = np.empty(bound.output.shape, inputs[0].dtype)
     bound.run_cpu([array.ctypes.data for array in inputs], output.ctypes.data, threads)
     return output
+
+
+@dataclass
+class _Constants:
+    """A node's large constants, which onnxruntime-extensions would copy at each run.
+
+    They pass through a Slice that this gate closes once they have arrived. To read them from the file would miss the
+    initializers that session options replace.
+    """
+
+    positions: list[int]
+    arrays: dict[int, np.ndarray] = field(default_factory=dict)
+
+    def run(self, _: Sequence[np.ndarray]) -> np.ndarray:
+        """The Slice's end."""
+        return np.array([0 if self.arrays else 2**60], np.float32)
 
 
 @dataclass
@@ -57,9 +80,13 @@ class _Call:
     node: CustomNode
     threads: int
     observer: Observer | None
+    constants: _Constants
 
     def run(self, arrays: Sequence[np.ndarray]) -> np.ndarray:
+        kept = self.constants.arrays
+        arrays = [kept.get(position, array) for position, array in enumerate(arrays)]
         inputs = [a.astype(dtype.numpy(), copy=False) for a, dtype in zip(arrays, self.node.dtypes, strict=True)]
+        self.constants.arrays = {position: inputs[position] for position in self.constants.positions}
         try:
             output = run_kernel(self.node.kernel, inputs, self.threads)
         except InputError as error:
@@ -82,7 +109,7 @@ class _Unlisted:
         return self.array
 
 
-_calls: WeakValueDictionary[int, _Call] = WeakValueDictionary()  # each lives as long as its session
+_calls: WeakValueDictionary[int, _Call | _Constants] = WeakValueDictionary()  # each lives as long as its session
 _call_ids = count()
 _libraries: WeakKeyDictionary[ort.SessionOptions, set[str]] = WeakKeyDictionary()
 
@@ -106,20 +133,38 @@ for _count in range(1, max(len(operator.inputs) for operator in OPERATORS.values
     )(_dispatch)
 
 
-def _replace_with_call(call: _Call) -> None:
+def _add_call(tape: ir.tape.Tape, call: _Call | _Constants, inputs: list[ir.Value | None]) -> ir.Value:
     call_id = next(_call_ids)
     _calls[call_id] = call
-    node, tape = call.node.node, ir.tape.Tape()
+    results = tape.op_multi_out(f"Call{len(inputs)}", inputs, {"call": call_id}, num_outputs=2, domain=_CALL_DOMAIN)
+    return tape.op("Reshape", results)
+
+
+def _large_constants(node: ir.Node, model: ir.Model) -> list[int]:
+    if model.opset_imports.get("", 0) < _SLICE_OPSET:
+        return []
+    # A run may feed an initializer that is also an input.
+    fixed = {i: value for i, value in enumerate(node.inputs) if value is not None and not value.is_graph_input()}
+    tensors = {i: ir.convenience.get_const_tensor(value) for i, value in fixed.items()}
+    return [i for i, tensor in tensors.items() if tensor is not None and tensor.nbytes >= _KEPT_BYTES]
+
+
+def _replace_with_call(call: _Call) -> None:
+    node, tape, number = call.node.node, ir.tape.Tape(), next(_call_ids)
     inputs = [
         tape.op("Cast", [value], {"to": ir.DataType.FLOAT}) if dtype in HALF_TYPES else value
         for value, dtype in zip(node.inputs, call.node.dtypes, strict=True)
     ]
-    results = tape.op_multi_out(f"Call{len(inputs)}", inputs, {"call": call_id}, num_outputs=2, domain=_CALL_DOMAIN)
-    output = tape.op("Reshape", results)
+    if call.constants.positions:
+        start = tape.op("Constant", [], {"value": ir.tensor(np.zeros(1, np.int64))})
+        end = tape.op("Cast", [_add_call(tape, call.constants, [start])], {"to": ir.DataType.INT64})
+        for position in call.constants.positions:
+            inputs[position] = tape.op("Slice", [inputs[position], start, end])
+    output = _add_call(tape, call, inputs)
     if node.outputs[0].dtype in HALF_TYPES:
         output = tape.op("Cast", [output], {"to": node.outputs[0].dtype})
     for step, new_node in enumerate(tape.nodes):
-        new_node.name = f"deformkit {call.node.label} {call_id}.{step}"
+        new_node.name = f"deformkit {call.node.label} {number}.{step}"
         for value in new_node.outputs:
             value.name = f"{new_node.name}.{value.index()}"
     assert node.graph is not None
@@ -194,7 +239,10 @@ class KernelSession(ort.InferenceSession):
     ) -> None:
         options = _options_for(source, options, LIBRARY_PATH)
         threads = options.intra_op_num_threads or len(os.sched_getaffinity(0))
-        self._calls = [_Call(node, threads, observer) for node in source.custom_nodes]
+        self._calls = [
+            _Call(node, threads, observer, _Constants(_large_constants(node.node, source.model)))
+            for node in source.custom_nodes
+        ]
         for call in self._calls:
             _replace_with_call(call)
         source.model.opset_imports[_CALL_DOMAIN] = 1
