@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -29,22 +30,26 @@ class Workload:
         with torch.device(device):
             return self.build(lambda *shape, scale=1.0: (torch.randn(shape) * scale).to(dtype))
 
-    def call(self, *inputs: Tensor) -> Tensor:
-        """Runs the public torch function."""
+    @cached_property
+    def call(self) -> Callable[..., Tensor]:
+        """The public torch function, which takes the node's inputs. It is chosen once, outside the timed calls."""
         match self.op_type:
             case "DeformConv2d":
-                return ops.deform_conv2d(*inputs[:4], mask=inputs[4], **self.attributes)
+                stride, padding = self.attributes["stride"], self.attributes["padding"]
+                return lambda x, offset, weight, bias, mask: ops.deform_conv2d(
+                    x, offset, weight, bias, stride, padding, mask=mask
+                )
             case "PSAMask":
-                mode = ("collect", "distribute")[self.attributes["psa_type"]]
-                return ops.psa_mask(inputs[0], mode, self.attributes["mask_size"])
-        functions = {
+                mode = ops.PSA_MODES[self.attributes["psa_type"]]
+                return partial(ops.psa_mask, mode=mode, mask_size=self.attributes["mask_size"])
+        functions: dict[str, Callable[..., Tensor]] = {
             "DCNv4": ops.dcnv4,
             "FlashDeformAttn": ops.flash_deform_attn,
             "MSDeformAttn": ops.ms_deform_attn,
             "MaskedConv2d": ops.masked_conv2d,
             "TINShift": ops.tin_shift,
         }
-        return functions[self.op_type](*inputs, **self.attributes)
+        return partial(functions[self.op_type], **self.attributes)
 
 
 def _details(**settings: tuple[Any, Any]) -> str:

@@ -6,12 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from torch.autograd import forward_ad
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from cases import BASIC_CASES, CASES, CASES_BY_ID, FLOAT_DTYPES, assert_accurate, case_id
+from cases import BASIC_CASES, CASES, CASES_BY_ID, FLOAT_DTYPES, assert_accurate, case_id, deform_conv
 from deformkit.errors import InputError
 from deformkit.kernel import Kernel
 from deformkit.operators import OPERATORS, Role
-from deformkit_torch import ops
+from deformkit_torch import dispatch, ops
 from deformkit_torch.registration import TORCH_OPS
 
 CONVOLUTIONS = [CASES_BY_ID["deform_conv-basic"], CASES_BY_ID["masked_conv-basic"]]
@@ -84,6 +86,13 @@ def test_channels_last_input_is_not_copied_and_gives_channels_last(case, device)
     case.check(output, inputs)
 
 
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_groups_with_more_outputs_than_pixels(layout):
+    case = deform_conv("few_pixels", (2, 52, 5, 5), 150, groups=2)
+    x, offset, weight, *others = inputs = case.inputs()
+    case.check(case.function(x, offset, weight.contiguous(memory_format=layout), *others), inputs)
+
+
 def test_mask_without_bias(device):
     case = CASES_BY_ID["deform_conv-basic"]
     x, offset, weight, _, mask = case.inputs(device=device)
@@ -133,6 +142,117 @@ def test_coordinates_of_another_half_type_are_widened(dtype):
     case = CASES_BY_ID["deform_conv-basic"]
     inputs = case.inputs(dtype, torch.float16)
     case.check(case.function(*inputs), inputs)
+
+
+@each_operator
+def test_a_repeated_call_skips_the_checks_and_reads_its_own_tensors(case, device, monkeypatch):
+    inputs = case.inputs(device=device)
+    case.function(*inputs)
+    monkeypatch.delattr(dispatch, "_call_in_full")
+    inputs = [-2 * inputs[0], *(tensor.clone() for tensor in inputs[1:])]
+    case.check(case.function(*inputs), inputs)
+
+
+@pytest.fixture
+def repeated(device):
+    """A convolution that has run before, with its inputs."""
+    case = CASES_BY_ID["deform_conv-basic"]
+    inputs = case.inputs(torch.float16, device=device)
+    case.function(*inputs)
+    return case, inputs
+
+
+CHANGES = {
+    "strides": lambda tensor: tensor.to(memory_format=torch.channels_last),
+    "alignment": lambda tensor: torch.cat([tensor.new_zeros(1), tensor.flatten()])[1:].view(tensor.shape),
+    "negation": torch._neg_view,
+    "parameter": lambda tensor: torch.nn.Parameter(tensor, requires_grad=False),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_repeated_call_sees_a_change_to_any_tensor(change, repeated):
+    case, inputs = repeated
+    for position in (0, 1, 2, 4):
+        changed = [CHANGES[change](tensor) if i == position else tensor for i, tensor in enumerate(inputs)]
+        for _ in range(2):
+            case.check(case.function(*changed), [tensor.resolve_neg() for tensor in changed])
+
+
+def test_a_repeated_call_sees_types_shapes_devices_and_absent_inputs(repeated):
+    case, (x, offset, weight, bias, mask) = repeated
+    for inputs in (
+        [x, offset.float(), weight, bias, mask],
+        [x, offset.bfloat16(), weight, bias, mask],
+        [x, offset, weight[:2], bias[:2], mask],
+        [x, offset, weight, None, mask],
+        [x, offset, weight, bias, None],
+    ) * 2:
+        case.check(ops.deform_conv2d(*inputs[:4], padding=1, mask=inputs[4]), inputs)
+    for wrong in (weight.float(), weight.to("meta"), weight[:, :, :2], 1.0):
+        with pytest.raises(InputError):
+            case.function(x, offset, wrong, bias, mask)
+
+
+def test_a_repeated_call_sees_autograd(repeated):
+    case, inputs = repeated
+    inputs[2].requires_grad_()
+    for enabled in (True, False, False, True):
+        with torch.set_grad_enabled(enabled):
+            assert case.function(*inputs).requires_grad == enabled
+    with torch.inference_mode():
+        assert case.function(*inputs).is_inference() and case.function(*inputs).is_inference()
+
+
+def test_a_repeated_call_sees_autocast(repeated, device):
+    case, inputs = repeated
+    for dtype in (torch.bfloat16, torch.float16, torch.float16, torch.bfloat16):
+        with torch.autocast(device, dtype):
+            assert case.function(*inputs).dtype == dtype
+    assert case.function(*inputs).dtype == torch.float16
+
+
+@pytest.mark.parametrize("watcher", ["function mode", "dispatch mode", "subclass", "tracer"])
+def test_a_repeated_call_is_shown_to_whatever_watches(watcher, repeated):
+    case, inputs = repeated
+    seen = []
+
+    def record(_, function, types, args=(), kwargs=None):
+        seen.append(function)
+        with torch._C.DisableTorchFunctionSubclass():
+            return function(*args, **kwargs or {})
+
+    if watcher == "tracer":
+        seen.append(torch.jit.trace(lambda *given: case.function(*given), tuple(inputs), check_trace=False).graph)
+    elif watcher == "subclass":
+        subclass = type("Watched", (torch.Tensor,), {"__torch_function__": classmethod(record)})
+        case.function(*inputs[:-1], inputs[-1].as_subclass(subclass))
+    elif watcher == "function mode":
+        with type("Mode", (TorchFunctionMode,), {"__torch_function__": record})():
+            case.function(*inputs)
+    else:
+        with type("Mode", (TorchDispatchMode,), {"__torch_dispatch__": record})():
+            case.function(*inputs)
+    assert "DeformConv2d" in str(seen)
+
+
+def test_a_repeated_call_sees_a_setting_that_changed_in_place():
+    groups = torch.tensor(0)
+    x, offset_mask, size = torch.randn(1, 3, 3, 8), torch.randn(1, 3, 3, 112), [3, 3]
+    for count in (2, 4):
+        groups[...] = count
+        assert torch.equal(ops.dcnv4(x, offset_mask, size, groups=groups), ops.dcnv4(x, offset_mask, groups=count))
+    size[0] = 1
+    with pytest.raises(InputError, match="offset_mask"):
+        ops.dcnv4(x, offset_mask, size)
+
+
+def test_repeated_classic_attention_with_points_that_are_no_view(device):
+    case = CASES_BY_ID["msda-basic"]
+    *tables, locations, weights = inputs = case.inputs(device=device)
+    dense = locations.unflatten(3, (4, 4))
+    for points in (dense, dense.transpose(3, 4).contiguous().transpose(3, 4)) * 2:
+        case.check(ops.ms_deform_attn(*tables, points, weights.unflatten(3, (4, 4))), inputs)
 
 
 @each_small_operator

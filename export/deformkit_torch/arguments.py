@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from numbers import Real
 from typing import Any
 
 import torch
@@ -10,6 +11,11 @@ from torch import Tensor
 
 def as_pair(value: Any) -> tuple[Any, ...]:
     return tuple(value) if isinstance(value, (tuple, list)) else (value, value)
+
+
+def is_immutable(value: Any) -> bool:
+    """Whether a setting can be a cache's key. A tensor is hashed by its identity, which outlasts its value."""
+    return all(map(is_immutable, value)) if isinstance(value, tuple) else value is None or isinstance(value, Real)
 
 
 def _constant(convert: Callable[[Any], Any], value: Any) -> Any:

@@ -6,35 +6,39 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._C._dynamo import guards
 
 from deformkit.errors import InputError
 from deformkit.kernel import BoundKernel, Kernel
 from deformkit.library import ALIGNMENT
 from deformkit.operators import OPERATORS
+from deformkit_torch.arguments import is_immutable
 from deformkit_torch.specs import common_device, describe, empty_output
 
 # By name, with tuples for lists, so that they can be hashed.
 Attributes = dict[str, Any]
 
-_CACHE_SIZE = 4096
+CACHE_SIZE = 4096
 _ATTENTION = ("MSDeformAttn", "FlashDeformAttn")
+# The allocators of torch.compile's code, which go round the dispatcher. The second is for the current device.
+_empty_cpu, _empty_cuda = guards._empty_strided_cpu, guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 
-class _Plan(NamedTuple):
+class Plan(NamedTuple):
     bound: BoundKernel
     shape: tuple[int, ...]
     strides: tuple[int, ...]
-    workspace_length: int  # in elements of the first input's type
+    dtype: torch.dtype
     gpu: int  # -1 on the CPU
 
 
 # None stands for a signature with an input that has to be copied first.
-_plans: dict[tuple[Any, ...], _Plan | None] = {}
+_plans: dict[tuple[Any, ...], Plan | None] = {}
 # A captured graph keeps reading these, so they must outlive the cache that they came from.
 _captured_tables: set[Tensor] = set()
 
 
-@lru_cache(_CACHE_SIZE)
+@lru_cache(CACHE_SIZE)
 def _uploaded(numbers: tuple[int, ...], shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
     if torch.cuda.is_current_stream_capturing():
         raise InputError(
@@ -52,7 +56,7 @@ def device_table(table: Tensor, device: torch.device) -> Tensor:
     return copy
 
 
-@lru_cache(_CACHE_SIZE)
+@lru_cache(CACHE_SIZE)
 def _check_levels(op_type: str, rows: int, shapes: tuple[int, ...], starts: tuple[int, ...] | None) -> None:
     """The CPU kernel has the rule and the message, so it is run on one channel and one query."""
     table = torch.tensor(shapes, device="cpu").view(-1, 2)
@@ -85,7 +89,7 @@ def _readable(op_type: str, inputs: Sequence[Any]) -> list[Tensor | None]:
     return readable
 
 
-def _make_plan(op_type: str, inputs: Sequence[Any], attributes: Attributes, aligned: bool) -> _Plan | None:
+def _make_plan(op_type: str, inputs: Sequence[Any], attributes: Attributes, aligned: bool) -> Plan | None:
     kernel = Kernel(op_type, attributes)
     specs = describe(kernel.operator, inputs)
     kernel.check(specs)
@@ -94,12 +98,11 @@ def _make_plan(op_type: str, inputs: Sequence[Any], attributes: Attributes, alig
         return None
     layout = empty_output(kernel, inputs, "meta")
     bound = kernel.bind(specs, layout.stride(), aligned)
-    workspace_length = -(-bound.workspace_size // inputs[0].itemsize)
-    return _Plan(bound, tuple(layout.shape), layout.stride(), workspace_length, inputs[0].get_device())
+    return Plan(bound, tuple(layout.shape), layout.stride(), layout.dtype, inputs[0].get_device())
 
 
-def _sign(op_type: str, inputs: Sequence[Any], attributes: Attributes) -> tuple[tuple[Any, ...], list[int]]:
-    """The key of a call's plan, which ends in whether its pointers are aligned, and those pointers."""
+def find_plan(op_type: str, inputs: Sequence[Any], attributes: Attributes) -> tuple[Plan | None, list[int]]:
+    """A call's plan, or None if an input has to be copied first, and its pointers."""
     pointers = []
     address_bits = 0
     signature: list[Any] = [op_type, *attributes, *attributes.values()]
@@ -112,43 +115,42 @@ def _sign(op_type: str, inputs: Sequence[Any], attributes: Attributes) -> tuple[
             pointers.append(pointer)
             address_bits |= pointer
             signature += tensor.dtype, tensor.shape, tensor.stride(), tensor.device
-    signature.append(not address_bits % ALIGNMENT)
-    return tuple(signature), pointers
+    aligned = not address_bits % ALIGNMENT
+    key = (*signature, aligned)
+    plan = _plans.get(key)
+    if plan is None and key not in _plans:
+        plan = _make_plan(op_type, inputs, attributes, aligned)
+        if len(_plans) >= CACHE_SIZE:
+            _plans.clear()
+        if is_immutable(tuple(attributes.values())):
+            _plans[key] = plan
+    return plan, pointers
 
 
-def _run(plan: _Plan, first: Tensor, pointers: list[int]) -> Tensor:
-    bound, shape, strides, workspace_length, gpu = plan
-    if gpu >= 0 and gpu != torch._C._cuda_getDevice():
-        with torch.cuda.device(gpu):
-            return _run(plan, first, pointers)
-    output = first.new_empty_strided(shape, strides)
+def run(plan: Plan, pointers: list[int]) -> Tensor:
+    bound, shape, strides, dtype, gpu = plan
     if gpu < 0:
+        output = _empty_cpu(shape, strides, dtype)
         bound.run_cpu(pointers, output.data_ptr(), torch.get_num_threads())
         return output
+    if gpu != torch._C._cuda_getDevice():
+        with torch.cuda.device(gpu):
+            return run(plan, pointers)
+    output = _empty_cuda(shape, strides, dtype)
     # The allocator hands the workspace out again only to later work on this stream.
-    workspace = first.new_empty(workspace_length) if workspace_length else None
+    workspace = _empty_cuda((bound.workspace_size,), (1,), torch.uint8) if bound.workspace_size else None
     stream = torch._C._cuda_getCurrentRawStream(gpu)
     bound.run_cuda(pointers, output.data_ptr(), 0 if workspace is None else workspace.data_ptr(), stream)
     return output
 
 
-def launch_again(op_type: str, inputs: Sequence[Any], attributes: Attributes) -> Tensor | None:
-    """Runs a call whose signature has run before, and so needs no checks or conversions. Gives None for any other."""
-    key, pointers = _sign(op_type, inputs, attributes)
-    plan = _plans.get(key)
-    return plan and _run(plan, inputs[0], pointers)
-
-
 def launch(op_type: str, inputs: Sequence[Any], attributes: Attributes) -> Tensor:
     """Runs an operator on the inputs' device and its current stream. An absent input is None."""
-    key, pointers = _sign(op_type, inputs, attributes)
-    plan = _plans.get(key)
-    if plan is None and key not in _plans:
-        if len(_plans) >= _CACHE_SIZE:
-            _plans.clear()
-        plan = _plans[key] = _make_plan(op_type, inputs, attributes, aligned=key[-1])
-    if plan is not None:
-        return _run(plan, inputs[0], pointers)
+    plan, pointers = find_plan(op_type, inputs, attributes)
+    return launch_on_copies(op_type, inputs, attributes) if plan is None else run(plan, pointers)
+
+
+def launch_on_copies(op_type: str, inputs: Sequence[Any], attributes: Attributes) -> Tensor:
     if op_type in _ATTENTION and inputs[0].is_cuda:
         check_host_levels(op_type, *inputs[:3])
     return launch(op_type, _readable(op_type, inputs), attributes)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from deformkit.errors import InputError
 from deformkit_torch.arguments import as_pair, as_tensor, fixed_extent
-from deformkit_torch.dispatch import call
+from deformkit_torch.dispatch import Arguments, call
 
 __all__ = [
     "dcnv3",
@@ -51,18 +51,8 @@ def dcnv4(
     With K points, which run column by column, each group has K pairs (dx, dy) and then K weights in offset_mask.
     Values past the last group's are padding. `softmax` normalises each group's weights.
     """
-    return call(
-        "DCNv4",
-        [x, offset_mask],
-        kernel_size=as_pair(kernel_size),
-        stride=as_pair(stride),
-        padding=as_pair(padding),
-        dilation=as_pair(dilation),
-        groups=groups,
-        offset_scale=float(offset_scale),
-        remove_center=int(remove_center),
-        softmax=int(softmax),
-    )
+    settings = stride, padding, dilation, kernel_size, groups, float(offset_scale), int(remove_center), int(softmax)
+    return call("DCNv4", (x, offset_mask), settings)
 
 
 def dcnv3(
@@ -110,13 +100,18 @@ def flash_deform_attn(
     sampling_loc_attn [N, Q, M, 3*L*K] holds L*K locations (x, y), from 0 to 1 across their level, then L*K logits.
     K follows from the shapes, and is checked against them if given.
     """
-    shapes = as_tensor(spatial_shapes)
+    return call("FlashDeformAttn", (value, spatial_shapes, level_start_index, sampling_loc_attn), (K,), _prepare_flash)
+
+
+def _prepare_flash(inputs: Arguments, settings: Arguments) -> tuple[Arguments, Arguments]:
+    (value, shapes, starts, sampling_loc_attn), (K,) = inputs, settings
+    shapes = as_tensor(shapes)
     if K is not None and fixed_extent(sampling_loc_attn, -1) != 3 * fixed_extent(shapes, 0) * K:
         raise InputError(
             f"FlashDeformAttn: with K={K} and {shapes.shape[0]} levels, the last extent of sampling_loc_attn must be "
             f"{3 * shapes.shape[0] * K}, but got {sampling_loc_attn.shape[-1]}"
         )
-    return call("FlashDeformAttn", [value, shapes, as_tensor(level_start_index), sampling_loc_attn])
+    return (value, shapes, as_tensor(starts), sampling_loc_attn), ()
 
 
 def ms_deform_attn(
@@ -142,6 +137,13 @@ def ms_deform_attn(
     With `softmax` the weights are logits. With reference_points [N, Q, 1 or L, 2 or 4], sampling_locations holds
     offsets: in pixels from a point (x, y), or in units of (w, h) * box_scale / P from a box (x, y, w, h).
     """
+    inputs = value, spatial_shapes, level_start_index, sampling_locations, attention_weights, reference_points
+    return call("MSDeformAttn", inputs, (points_per_level, int(softmax), float(box_scale)), _prepare_attention)
+
+
+def _prepare_attention(inputs: Arguments, settings: Arguments) -> tuple[Arguments, Arguments]:
+    value, shapes, starts, sampling_locations, attention_weights, reference_points = inputs
+    points_per_level, *others = settings
     if points_per_level is None:
         if sampling_locations.dim() != 6 or attention_weights.dim() != 5:
             raise InputError(
@@ -157,14 +159,8 @@ def ms_deform_attn(
             )
         sampling_locations, attention_weights = sampling_locations.flatten(3, 4), attention_weights.flatten(3, 4)
     counts = tuple(points_per_level) if isinstance(points_per_level, (tuple, list)) else (points_per_level,)
-    tables = as_tensor(spatial_shapes), as_tensor(level_start_index)
-    return call(
-        "MSDeformAttn",
-        [value, *tables, sampling_locations, attention_weights, reference_points],
-        points_per_level=counts,
-        softmax=int(softmax),
-        box_scale=float(box_scale),
-    )
+    tables = as_tensor(shapes), as_tensor(starts)
+    return (value, *tables, sampling_locations, attention_weights, reference_points), (counts, *others)
 
 
 def deform_conv2d(
@@ -193,16 +189,8 @@ def deform_conv2d(
     if bias is None and mask is not None and (torch.compiler.is_exporting() or torch.jit.is_tracing()):
         # An ONNX node of ours leaves out trailing inputs only.
         bias = weight.new_zeros(fixed_extent(weight, 0))
-    return call(
-        "DeformConv2d",
-        [x, offset, weight, bias, mask],
-        stride=as_pair(stride),
-        padding=as_pair(padding),
-        dilation=as_pair(dilation),
-        relu=int(relu),
-        weight_channels_last=int(weight_channels_last),
-        packed_mask=int(packed_mask),
-    )
+    settings = stride, padding, dilation, int(relu), int(weight_channels_last), int(packed_mask)
+    return call("DeformConv2d", (x, offset, weight, bias, mask), settings)
 
 
 def masked_conv2d(
@@ -222,22 +210,15 @@ def masked_conv2d(
     mask [N or 1, Ho, Wo] selects the output pixels where it is above zero. The others are zero, without the bias.
     weight is [Co, C/groups, kh, kw] and bias [Co]. `relu` and `weight_channels_last` are as in `deform_conv2d`.
     """
-    if (torch.compiler.is_exporting() or torch.jit.is_tracing()) and mask.dtype == torch.uint8:
+    if getattr(mask, "dtype", None) == torch.uint8 and (torch.compiler.is_exporting() or torch.jit.is_tracing()):
         mask = mask.float()  # TensorRT gives no plugin a uint8 tensor, and casts one to floats only.
-    return call(
-        "MaskedConv2d",
-        [x, mask, weight, bias],
-        stride=as_pair(stride),
-        padding=as_pair(padding),
-        dilation=as_pair(dilation),
-        relu=int(relu),
-        weight_channels_last=int(weight_channels_last),
-    )
+    settings = stride, padding, dilation, int(relu), int(weight_channels_last)
+    return call("MaskedConv2d", (x, mask, weight, bias), settings)
 
 
 def tin_shift(x: Tensor, shift: Table) -> Tensor:
     """Moves the G channel groups of x [N, T, C, HW] later in time by the integer shift [N, G]. Zeros fill the gap."""
-    return call("TINShift", [x, as_tensor(shift)])
+    return call("TINShift", (x, as_tensor(shift)), ())
 
 
 def psa_mask(x: Tensor, mode: str, mask_size: Pair) -> Tensor:
@@ -247,4 +228,4 @@ def psa_mask(x: Tensor, mode: str, mask_size: Pair) -> Tensor:
     """
     if mode not in PSA_MODES:
         raise InputError(f"PSAMask: mode must be 'collect' or 'distribute', but got {mode!r}")
-    return call("PSAMask", [x], psa_type=PSA_MODES.index(mode), mask_size=as_pair(mask_size))
+    return call("PSAMask", (x,), (PSA_MODES.index(mode), mask_size))

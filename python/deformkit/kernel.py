@@ -3,7 +3,8 @@
 import struct
 import weakref
 from collections.abc import Mapping, Sequence
-from ctypes import Array, addressof, byref, c_double, c_size_t, c_void_p
+from ctypes import Array, byref, c_double, c_size_t, c_void_p
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,8 @@ import numpy as np
 from deformkit.errors import InputError
 from deformkit.library import MAX_RANK, CField, CTensor, CThreadPool, native, raise_on_failure
 from deformkit.operators import OPERATORS, AttributeValue, DType, attribute_value
+
+_word = c_void_p.from_param  # a pointer or a size, in the form that ctypes passes on without a conversion
 
 
 class TensorSpec(NamedTuple):
@@ -89,18 +92,21 @@ class BoundKernel:
         self.kernel = kernel
         self.output = output
         self._tensors = _describe([*specs, output])
-        self._call = (kernel.handle, addressof(self._tensors), len(specs), addressof(self._tensors[len(specs)]))
+        self._call = (_word(kernel.handle.value), byref(self._tensors), len(specs), byref(self._tensors[len(specs)]))
         self._pack_pointers = struct.Struct(f"{len(specs) + 1}P").pack
         size = c_size_t()
         raise_on_failure(native.dk_workspace_size(*self._call, aligned, byref(size)))
         self.workspace_size: int = size.value
+        self._workspace_size = _word(size.value)
+        self._launch = partial(native.dk_run_cuda, *self._call)
 
     def run_cuda(
         self, input_pointers: Sequence[int], output_pointer: int, workspace_pointer: int, stream: int, tactic: int = 0
     ) -> None:
         """Launch on the current device. There is one pointer for each spec, with 0 for an absent input."""
         data = self._pack_pointers(*input_pointers, output_pointer)
-        raise_on_failure(native.dk_run_cuda(*self._call, data, workspace_pointer, self.workspace_size, tactic, stream))
+        if status := self._launch(data, _word(workspace_pointer), self._workspace_size, tactic, _word(stream)):
+            raise_on_failure(status)
 
     def run_cpu(self, input_pointers: Sequence[int], output_pointer: int, threads: int) -> None:
         data = self._pack_pointers(*input_pointers, output_pointer)

@@ -71,7 +71,7 @@ native.dk_kernel_destroy.argtypes = (c_void_p,)
 native.dk_kernel_destroy.restype = None
 native.dk_check.argtypes = _CALL
 native.dk_workspace_size.argtypes = (*_CALL, c_int32, POINTER(c_size_t))
-native.dk_run_cuda.argtypes = (*_CALL, c_void_p, c_void_p, c_size_t, c_int32, c_void_p)
+# dk_run_cuda has none, because they would convert the same arguments at each launch. BoundKernel does that once.
 native.dk_run_cpu.argtypes = (*_CALL, c_void_p, POINTER(CThreadPool))
 
 

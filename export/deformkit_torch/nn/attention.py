@@ -64,7 +64,7 @@ class MSDeformAttn(nn.Module):
             input_spatial_shapes,
             input_level_start_index,
             self.sampling_offsets(query).reshape(*points, 2),
-            self.attention_weights(query).reshape(points),
+            self.attention_weights(query).reshape(*points),
             points_per_level=self.n_points,
             reference_points=reference_points.expand(batch, queries, *reference_points.shape[2:]),
             softmax=True,

@@ -108,7 +108,7 @@ class DCNv4(_GroupedSampling):
         if self.dw_kernel_size is not None:
             features = self.offset_mask_dw(features.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
         sampled = ops.dcnv4(value, self.offset_mask(features), *self._settings)
-        return self.output_proj(self._gate(sampled, value, sampled).reshape(input.shape))
+        return self.output_proj(self._gate(sampled, value, sampled).reshape(*input.shape))
 
 
 class DCNv3(_GroupedSampling):
