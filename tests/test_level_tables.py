@@ -3,13 +3,14 @@
 import numpy as np
 import pytest
 
+import deformkit
 from cases import CASES_BY_ID
 from deformkit import InputError
 from deformkit.model_file import load_model
 from deformkit.passes.level_tables import check_level_table, check_level_tables
 from deformkit.shapes import known_profiles
 from hostile import with_odd_level_tables, with_wrong_level_tables
-from model_files import from_text, save
+from model_files import from_text, require, save
 
 
 def attention_model(path, image="2, 6, 8", shapes=((6, 8),), starts=(0,)):
@@ -53,3 +54,12 @@ def test_wrong_table_is_refused(model, shapes, message, tmp_path):
 @pytest.mark.parametrize("image", ["2, 6, 8", "2, h, w"])
 def test_right_table_passes(image, shapes, tmp_path):
     check(attention_model(tmp_path / "m.onnx", image), shapes)
+
+
+@pytest.mark.parametrize("command", ["convert", "build"])
+def test_commands_refuse_it_and_write_nothing(command, tmp_path):
+    if command == "build":
+        require("build")
+    with pytest.raises(InputError, match="holds 42 pixels"):
+        getattr(deformkit, command)(attention_model(tmp_path / "m.onnx", shapes=[(6, 7)]), tmp_path / "out")
+    assert not (tmp_path / "out").exists()

@@ -23,6 +23,7 @@ from deformkit.passes.attention import fuse_attention
 from deformkit.passes.attention_inputs import fold_attention_inputs
 from deformkit.passes.convolutions import fold_convolutions
 from deformkit.passes.editing import Change, Nodes, tidy
+from deformkit.passes.level_tables import check_level_tables
 from deformkit.passes.precision import Layers, convert_precision, precision_type
 from deformkit.passes.probe import Probe
 from deformkit.shapes import Profile, format_shapes, shapes_at
@@ -103,6 +104,7 @@ def adopted(source: ModelFile, profiles: Sequence[Profile]) -> tuple[ModelFile, 
         tidy(source.model)
     source = validated(source.path, source.model)
     require_fit(source, profiles)
+    check_level_tables(source, profiles)
     return source, Conversion(changes, unknown=unknown_operators(source.model))
 
 
