@@ -3,7 +3,8 @@
 
 namespace dk {
 
-BoxCopy::BoxCopy(const void* data, int64_t images, Pair plane, unsigned pixel_bytes, Pair box, int box_bytes)
+BoxCopy::BoxCopy(const void* data, int64_t images, Pair plane, unsigned pixel_bytes, Pair box, int box_bytes,
+                 bool swizzles)
     : data_(static_cast<const char*>(data)),
       plane_(plane),
       box_(box),
@@ -24,8 +25,8 @@ BoxCopy::BoxCopy(const void* data, int64_t images, Pair plane, unsigned pixel_by
                    steps[] = {1, 1, 1, 1};
   const auto try_encode = [&] {
     return encode(&map_, CU_TENSOR_MAP_DATA_TYPE_UINT32, 4, const_cast<void*>(data), extents, strides, sides, steps,
-                  CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_NONE, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                  CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+                  CU_TENSOR_MAP_INTERLEAVE_NONE, swizzles ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
+                  CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   };
   CUresult status = try_encode();
   if (status == CUDA_ERROR_INVALID_CONTEXT) {  // a new thread has no context until the runtime needs one

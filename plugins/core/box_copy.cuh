@@ -5,6 +5,7 @@
 #include <cuda.h>
 
 #include <cuda/ptx>
+#include <cute/arch/copy_sm90_tma.hpp>
 
 #include "core/async_copy.cuh"
 #include "core/divisor.h"
@@ -15,20 +16,41 @@ class BoxCopy {
  public:
   static constexpr int kMaxSide = 256;
 
-  // Byte counts and `data` are multiples of 16.
-  BoxCopy(const void* data, int64_t images, Pair plane, unsigned pixel_bytes, Pair box, int box_bytes);
+  // Byte counts and `data` are multiples of 16. Only bulk copies can swizzle, which takes a box of 128 bytes.
+  BoxCopy(const void* data, int64_t images, Pair plane, unsigned pixel_bytes, Pair box, int box_bytes,
+          bool swizzles = false);
+  BoxCopy() = default;
 
   __device__ __forceinline__ int bytes() const { return box_.h * columns_.value * vectors_.value * 16; }
+
+  __device__ __forceinline__ void prepare() const {
+#if __CUDA_ARCH__ >= 900
+    if (threadIdx.x == 0) cute::prefetch_tma_descriptor(&map_);
+#endif
+  }
+
+  // One thread calls this.
+  __device__ __forceinline__ void start_bulk(char* to, int image, Pair corner, unsigned first_byte,
+                                             uint64_t* arrived) const {
+#if __CUDA_ARCH__ >= 900
+    namespace ptx = cuda::ptx;
+    ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, arrived, bytes());
+    ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, to, &map_,
+                              {int(first_byte / 4), corner.w, corner.h, image}, arrived);
+#endif
+  }
+
+  __device__ __forceinline__ static void wait_for_bulk(uint64_t* arrived, unsigned parity) {
+#if __CUDA_ARCH__ >= 900
+    while (!cuda::ptx::mbarrier_try_wait_parity(arrived, parity)) continue;
+#endif
+  }
 
   // The whole block calls this. `to` is a multiple of 128.
   __device__ __forceinline__ void start(char* to, int image, Pair corner, unsigned first_byte,
                                         uint64_t* arrived) const {
 #if __CUDA_ARCH__ >= 900
-    if (threadIdx.x != 0) return;
-    namespace ptx = cuda::ptx;
-    ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, arrived, bytes());
-    ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, to, &map_,
-                              {int(first_byte / 4), corner.w, corner.h, image}, arrived);
+    if (threadIdx.x == 0) start_bulk(to, image, corner, first_byte, arrived);
 #else
     for (int i = threadIdx.x; i * 16 < bytes(); i += blockDim.x) {
       int pixel, vector, row, column;
@@ -42,18 +64,17 @@ class BoxCopy {
   }
 
   // Comes before the copies that will share `arrived`.
-  __device__ __forceinline__ static void expect(uint64_t* arrived, unsigned copies) {
+  __device__ __forceinline__ static void expect(uint64_t* arrived, unsigned copies, unsigned barriers = 1) {
 #if __CUDA_ARCH__ >= 900
-    if (threadIdx.x != 0) return;
-    cuda::ptx::mbarrier_init(arrived, copies);
-    cuda::ptx::fence_proxy_async();
+    if (threadIdx.x >= barriers) return;
+    cuda::ptx::mbarrier_init(arrived + threadIdx.x, copies);
+    cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
 #endif
   }
 
   __device__ __forceinline__ static void wait(uint64_t* arrived) {
 #if __CUDA_ARCH__ >= 900
-    if (threadIdx.x == 0)
-      while (!cuda::ptx::mbarrier_try_wait_parity(arrived, 0)) continue;
+    if (threadIdx.x == 0) wait_for_bulk(arrived, 0);
 #else
     __pipeline_commit();
     __pipeline_wait_prior(0);

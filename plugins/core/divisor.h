@@ -26,4 +26,17 @@ struct Divisor {
   }
 };
 
+constexpr int kMaxSmall = 1 << 21;
+
+// Exact below kMaxSmall, and a fifth of the instructions of an integer division on the device.
+DK_INLINE int small_quotient(int dividend, int divisor) {
+#ifdef __CUDA_ARCH__
+  return int(__fdividef(dividend + 0.5f, divisor));
+#else
+  return dividend / divisor;
+#endif
+}
+
+DK_INLINE int small_ceil_div(int dividend, int divisor) { return small_quotient(dividend + divisor - 1, divisor); }
+
 }  // namespace dk

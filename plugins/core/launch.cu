@@ -30,6 +30,18 @@ void check_cuda(cudaError_t status) {
   throw std::runtime_error(message);
 }
 
+void allow_all_shared_memory(const void* kernel) {
+  thread_local std::map<std::pair<const void*, const Device*>, int> limits;
+  const Device& device = current_device();
+  int& limit = limits[{kernel, &device}];
+  if (limit == 0) {
+    cudaFuncAttributes code;
+    check_cuda(cudaFuncGetAttributes(&code, kernel));
+    limit = device.shared_bytes - int(code.sharedSizeBytes);
+  }
+  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, limit));  // in this context
+}
+
 const Device& current_device() {
   thread_local std::map<int, Device> devices;
   int ordinal;

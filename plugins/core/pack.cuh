@@ -37,9 +37,22 @@ __device__ __forceinline__ const char* opaque(const char* address) {
   return address;
 }
 
-__device__ __forceinline__ int opaque(int value) {
-  asm volatile("" : "+r"(value));
-  return value;
+// Keeps a value in a register, where the assembler would work it out again in every pass of a loop. The whole warp
+// calls this.
+template <class Value>
+__device__ __forceinline__ Value pinned(Value value) {
+  auto words = as_bits<Words<Value>>(value);
+#pragma unroll
+  for (unsigned& word : words.values) word = __shfl_xor_sync(~0u, word, 0);
+  return as_bits<Value>(words);
+}
+
+// Shared memory by its own 32-bit addresses, which leave the compiler no base to add.
+__device__ __forceinline__ unsigned shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+template <class Value>
+__device__ __forceinline__ Value* shared_at(unsigned address) {
+  return static_cast<Value*>(__cvta_shared_to_generic(address));
 }
 
 template <int kLanes, class Value>

@@ -3,47 +3,69 @@
 #pragma once
 
 #include "core/conv/output.cuh"
+#include "core/conv/tile.cuh"
 #include "core/launch.cuh"
 
 namespace dk {
 
-constexpr int kFinishThreads = 256;
+// Only one block fits beside each of a masked product's, so its threads take more.
+template <class Source>
+constexpr int kFinishOctets = Source::kSkipsRows ? 2 : 1;
 
-template <class T, class Source>
-__global__ void __launch_bounds__(kFinishThreads)
+// A block adds one part of a tile at a time.
+template <class Source>
+DK_INLINE int finishing_parts(const Tiling& tiling) {
+  return tiling.rows * tiling.columns / (kFinishOctets<Source> * kOctet * kConvThreads);
+}
+
+template <class T, class Source, int kChoices>
+__global__ void __launch_bounds__(kConvThreads, 4)
     finish_kernel(const __grid_constant__ ConvProblem problem, const __grid_constant__ ConvPlan plan,
-                  const __grid_constant__ Source source, const Tiling tiling) {
-  // Only the first blocks find room beside the product's.
-  const unsigned early_blocks = min(gridDim.x, 2 * tiling.resident_blocks);
-  if constexpr (Source::kSkipsRows)
-    if (blockIdx.x < early_blocks) source.template clear_skipped_rows<T>(problem, plan, early_blocks);
-  const int tile_size = tiling.rows * tiling.columns, tile_blocks = tile_size / kOctet / kFinishThreads;
-  const int tile = blockIdx.x / tile_blocks;
-  const auto place = tiling.place(problem, tile);
-  // Eight lanes follow a block of the partial sums down its rows. The others go the way that the output does.
-  const unsigned index = blockIdx.x % tile_blocks * kFinishThreads + threadIdx.x;
-  const auto [band, column] = row_octet(problem, index / 8, tiling.rows / 8, tiling.columns / kOctet);
-  const int row = band * 8 + index % 8;
-  wait_for_previous_kernel();
-  if (!plan.partials.header) return;
-  const auto [tiles, splits] = *plan.partials.header;
-  if (splits == 1 || tile >= tiles || column >= place.channels) return;
+                  const __grid_constant__ Source source, const __grid_constant__ TileChoices<kChoices> choices) {
+  // The product lets this kernel start only once all before it have ended.
+  __shared__ typename Source::Shared shared;
 
-  const int64_t row_offset = plan.partials.row_offsets[tile * tiling.rows + row];
-  const float* first = plan.partials.sums + tile * splits * tile_size + partial_index(row, column, tiling.columns);
-  Pack<float, kOctet> sums{};
-  constexpr int kBatch = 4;
-  for (int done = 0; done < splits; done += kBatch) {
-    Pack<float, kOctet> parts[kBatch] = {};
+  if constexpr (Source::kSkipsRows) source.clear_skipped_rows(problem, plan);
+  const int rows = source.count_rows(problem, shared);
+  const auto [choice, schedule] = choices.quickest(rows);
+  const Tiling& tiling = choices.tilings[choice];
+  const int whole_tiles = schedule.whole_tiles, split_tiles = schedule.split_tiles, splits = schedule.splits;
+  const unsigned tile_size = tiling.rows * tiling.columns, parts = finishing_parts<Source>(tiling);
+  constexpr int kOctets = kFinishOctets<Source>, kBatch = 4 / kOctets;
+#pragma unroll 1
+  for (unsigned part = blockIdx.x; part < split_tiles * parts; part += gridDim.x) {
+    const int tile = part / parts;
+    const auto place = tiling.place(problem, whole_tiles + tile);
+    // Eight lanes follow a block of the partial sums down its rows. The others go the way that the output does.
+    const unsigned index = part % parts * kConvThreads + threadIdx.x;
+    const auto [band, first_column] = row_octet(problem, index / 8, tiling.rows / 8, tiling.columns / kOctet / kOctets);
+    const int row = band * 8 + index % 8, column = first_column * kOctets;
+    const float* first = plan.partials.sums + tile * splits * tile_size + partial_index(row, column, tiling.columns);
+    wait_for_previous_kernel();
+    if (column >= place.channels) continue;
+
+    using Octet = Pack<float, kOctet>;
+    const int64_t row_offset = plan.partials.row_offsets[tile * tiling.rows + row];
+    Octet sums[kOctets] = {};
+#pragma unroll 1
+    for (int done = 0; done < splits; done += kBatch) {
+      Octet terms[kBatch * kOctets] = {};
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i)
-      if (done + i < splits) parts[i] = *reinterpret_cast<const Pack<float, kOctet>*>(first + (done + i) * tile_size);
+      for (int i = 0; i < kBatch * kOctets; ++i)
+        if (const int split = done + i / kOctets; split < splits)
+          terms[i] =
+              *reinterpret_cast<const Octet*>(first + split * tile_size + partial_index(0, i % kOctets * kOctet, 0));
 #pragma unroll
-    for (const auto& part : parts)
+      for (int i = 0; i < kBatch * kOctets; ++i)
 #pragma unroll
-      for (int i = 0; i < kOctet; ++i) sums[i] += part[i];
+        for (int c = 0; c < kOctet; ++c) sums[i % kOctets][c] += terms[i][c];
+    }
+#pragma unroll
+    for (int i = 0; i < kOctets; ++i)
+      store_octet<T>(problem, plan, row_offset, place.first_channel + column + i * kOctet,
+                     place.channels - column - i * kOctet, sums[i]);
   }
-  store_octet<T>(problem, plan, row_offset, place.first_channel + column, place.channels - column, sums);
+  wait_for_previous_kernel();  // what follows in the stream waits for this kernel alone
 }
 
 }  // namespace dk

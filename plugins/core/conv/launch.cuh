@@ -1,4 +1,4 @@
-// Chooses a convolution's tile, and launches its kernels.
+// Launches a convolution's kernels.
 #pragma once
 
 #include "core/conv/finish.cuh"
@@ -6,73 +6,86 @@
 
 namespace dk {
 
-template <class Source>
-struct ConvTactic {
-  void (*kernel)(ConvProblem, ConvPlan, Source, Tiling);
-  int rows, columns, blocks_per_processor, shared_bytes;
+// One kernel, which has the code for each of these tiles and takes the quickest.
+template <class First, class... Others>
+class ConvLaunch {
+  using Source = typename First::Source;
+  static constexpr int kChoices = 1 + sizeof...(Others);
+  static constexpr bool kHasWidestTile = std::max({First::kColumns, Others::kColumns...}) == kMaxTileColumns;
 
-  template <class T, int kRows, int kColumns>
-  static ConvTactic of() {
-    using Tile = ConvTile<T, Source, kRows, kColumns>;
-    return {conv_kernel<Tile>, kRows, kColumns, Tile::kBlocksPerProcessor, sizeof(typename Tile::Shared)};
+ public:
+  // A `choice` other than -1 rules the other tiles out, provided that it fits.
+  ConvLaunch(const ConvProblem& problem, const ConvPlan& plan, int choice = -1) {
+    int index = 0;
+    add<First>(problem, plan, index++), (add<Others>(problem, plan, index++), ...);
+    if (choice < 0 || !choices_.tilings[choice].usable) return;
+    for (index = 0; index < kChoices; ++index) choices_.tilings[index].usable = index == choice;
   }
 
-  bool fits(const Device& device) const { return shared_bytes <= device.shared_bytes; }
+  float cycles(int64_t rows) const { return choices_.tilings[0].cycles(choices_.tilings[0].schedule(rows)); }
 
-  Tiling tiling(const ConvProblem& problem, const Device& device) const {
-    const int per_processor = std::min(blocks_per_processor, device.shared_bytes / shared_bytes);
-    const int by_memory = int(kMaxPartialBytes / (rows * columns * sizeof(float)));
-    const int group_tiles = ceil_div(problem.group_outputs(), columns);
-    return {rows, columns, std::min(device.processors * per_processor, by_memory), Divisor(group_tiles),
-            Divisor(group_tiles * problem.groups)};
+  void operator()(const ConvProblem& problem, const ConvPlan& plan, const Source& source, cudaStream_t stream) const {
+    const Tiling& tiling = choices_.tilings[0];
+    int64_t blocks = tiling.processors.value, adding_blocks = blocks;
+    if constexpr (!Source::kSkipsRows) {
+      const Schedule schedule = tiling.schedule(problem.output_pixels());
+      blocks = schedule.items();
+      adding_blocks = schedule.split_tiles * finishing_parts<Source>(tiling);
+    }
+    launch_kernel(conv_kernel<Source, First, Others...>, {blocks, kConvThreads, size_t(shared_bytes_)}, stream, problem,
+                  plan, source, choices_,
+                  BulkWeights(problem, plan, kHasWidestTile && problem.group_outputs() > kMaxTileColumns / 2));
+    if (adding_blocks)
+      launch_kernel(finish_kernel<typename First::T, Source, kChoices>, {adding_blocks, kConvThreads}, stream, problem,
+                    plan, source, choices_);
   }
 
-  int64_t tiles(const Tiling& tiling, int64_t row_count) const {
-    return ceil_div(row_count, rows) * tiling.all_tiles.value;
+ private:
+  TileChoices<kChoices> choices_;
+  int shared_bytes_ = 0;
+
+  template <class Tile>
+  void add(const ConvProblem& problem, const ConvPlan& plan, int index) {
+    constexpr int kRows = Tile::kRows, kColumns = Tile::kColumns;
+    const Device& device = current_device();
+    // A masked product leaves room for the kernel after it, which clears the other rows meanwhile.
+    constexpr int kStaticBytes = round_up(sizeof(typename Source::Shared) + 256, 1024);
+    const int room = device.shared_bytes - kStaticBytes - (Source::kSkipsRows ? kBlockReserve + kStaticBytes : 0);
+    int stages = kMinStages;
+    for (int deeper : {kMinStages + 1, kMaxStages})
+      if (Tile::kCopiesSamples && Tile::shared_bytes(deeper) <= room) stages = deeper;
+    const int bytes = Tile::shared_bytes(stages);
+    if (bytes <= room) shared_bytes_ = std::max(shared_bytes_, bytes);
+    const int per_processor = std::min(Tile::kBlocksPerProcessor, device.blocks_that_fit(bytes + kStaticBytes));
+    const int by_memory = int(kMaxPartialBytes / (kRows * kColumns * sizeof(float)));
+    const int group_tiles = ceil_div(problem.group_outputs(), kColumns), steps = plan.reduction.steps;
+    require(ceil_div(problem.output_pixels(), kRows) * group_tiles * problem.groups <= INT32_MAX / 2,
+            "the tensors are too large for one launch");
+    choices_.tilings[index] = {
+        .rows = kRows,
+        .columns = kColumns,
+        .stages = stages,
+        .steps = steps,
+        .most_splits = steps < kMaxSmall / 2 ? most_splits(steps) : 1,
+        .usable = bytes <= room,
+        .processors = Divisor(device.processors),
+        .resident_blocks = Divisor(std::min(device.processors * per_processor, by_memory)),
+        .tile_rows = Divisor(kRows),
+        .step_cycles = step_cycles<Tile>(),
+        .start_cycles = (Tile::kCopiesSamples ? 4000.f : 8000.f / Tile::kBlocksPerProcessor) + kRows * kColumns / 8,
+        .partial_cycles = 0.375f * kRows * kColumns / device.processors,
+        .group_tiles = Divisor(group_tiles),
+        .all_tiles = Divisor(group_tiles * problem.groups)};
   }
 
-  // In cycles, fitted to an H100. A step costs a fixed part, the gathering of its rows and the moving of its weights.
-  double cost(const ConvProblem& problem, const ConvPlan& plan, const Device& device, int64_t row_count) const {
-    const Tiling layout = tiling(problem, device);
-    const int64_t count = tiles(layout, row_count);
-    const int splits = split_count(count, plan.reduction.steps, layout.resident_blocks);
-    const double per_row = Source::kCorners == 4 ? 8 : 5,
-                 per_column = (problem.x.dtype == DK_FLOAT32 ? 4 : 3) + rows / 128;
-    const double step = 300.0 / blocks_per_processor + rows * per_row + columns * per_column;
-    const double block = step * ceil_div(plan.reduction.steps, splits) + 8000.0 / blocks_per_processor +
-                         rows * columns / (splits > 1 ? 2 : 8);
-    return ceil_div(count * splits, device.processors) * block + (splits > 1 ? 2500 + 800 * splits : 0);
+  // Like the other costs, fitted to an H100: a fixed part, the gathering of the rows and the moving of the weights.
+  template <class Tile>
+  static constexpr float step_cycles() {
+    constexpr int kRows = Tile::kRows, kColumns = Tile::kColumns;
+    if (Tile::kCopiesSamples) return 230 + 1.8f * kRows + 2.2f * kColumns + kRows * kColumns / 128;
+    constexpr int kPerRow = Tile::kBlends ? 8 : 5, kPerColumn = (sizeof(typename Tile::T) == 4 ? 4 : 3) + kRows / 128;
+    return 300.f / Tile::kBlocksPerProcessor + kRows * kPerRow + kColumns * kPerColumn;
   }
 };
-
-// A Source whose rows are counted on the device gives `likely_rows` as a guess.
-template <class T, class Source>
-void launch_conv(const ConvProblem& problem, const ConvPlan& plan, const Source& source, int64_t likely_rows,
-                 bool follows_own_kernel, const Launch& launch) {
-  using Tactic = ConvTactic<Source>;
-  const Tactic tactics[kConvTactics] = {Tactic::template of<T, 128, 64>(), Tactic::template of<T, 128, 128>(),
-                                        Tactic::template of<T, 128, 256>(), Tactic::template of<T, 64, 128>(),
-                                        Tactic::template of<T, 64, 256>()};
-  const Device& device = current_device();
-  const auto cost = [&](const Tactic& tactic) {
-    return tactic.fits(device) ? tactic.cost(problem, plan, device, likely_rows) : INFINITY;
-  };
-  const Tactic& tactic = launch.tactic && tactics[launch.tactic - 1].fits(device)
-                             ? tactics[launch.tactic - 1]
-                             : *std::ranges::min_element(tactics, {}, cost);
-  const Tiling tiling = tactic.tiling(problem, device);
-  const int64_t tiles = tactic.tiles(tiling, problem.output_pixels());
-  require(tiles <= INT32_MAX, "the tensors are too large for one launch");
-  const int splits = split_count(Source::kSkipsRows ? 1 : tiles, plan.reduction.steps, tiling.resident_blocks);
-  const int64_t blocks =
-      Source::kSkipsRows ? std::min<int64_t>(tiles * splits, tiling.resident_blocks) : tiles * splits;
-  launch_kernel(tactic.kernel, {blocks, kConvThreads, size_t(tactic.shared_bytes), follows_own_kernel}, launch.stream,
-                problem, plan, source, tiling);
-  if (splits == 1 && !Source::kSkipsRows) return;
-  const int64_t split_tiles = std::min<int64_t>(tiles, tiling.resident_blocks / 2);
-  const int64_t adding_blocks = split_tiles * tiling.rows * tiling.columns / kOctet / kFinishThreads;
-  launch_kernel(finish_kernel<T, Source>, {std::max<int64_t>(adding_blocks, 1), kFinishThreads, 0, true}, launch.stream,
-                problem, plan, source, tiling);
-}
 
 }  // namespace dk

@@ -27,7 +27,7 @@ __device__ __forceinline__ void store_octet(const ConvProblem& problem, const Co
 #pragma unroll
   for (float& sum : sums.values) sum = problem.activate(sum);
   const auto values = narrow<T, kOctet>(sums.values);
-  if (plan.vector_output) {
+  if (plan.output_pitch) {
     *reinterpret_cast<Pack<T, kOctet>*>(first) = values;
   } else {
 #pragma unroll
@@ -35,24 +35,6 @@ __device__ __forceinline__ void store_octet(const ConvProblem& problem, const Co
       if (i < count) first[i * stride] = values[i];
   }
 }
-
-struct Tiling {
-  int rows, columns;  // of a tile
-  int resident_blocks;
-  Divisor group_tiles, all_tiles;  // across one weight group's outputs, and across all
-
-  struct Place {
-    int first_row, group, first_channel, channels;
-  };
-
-  __device__ __forceinline__ Place place(const ConvProblem& problem, int tile) const {
-    int down, across, group, within;
-    all_tiles(down, across, tile);
-    group_tiles(group, within, across);
-    const int outputs = problem.group_outputs();
-    return {down * rows, group, group * outputs + within * columns, min(columns, outputs - within * columns)};
-  }
-};
 
 // Partial sums lie in blocks of 8 x 8, which is what a warp holds of the tensor cores' result.
 __device__ __forceinline__ unsigned partial_index(unsigned row, unsigned column, unsigned columns) {

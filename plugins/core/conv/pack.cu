@@ -65,6 +65,7 @@ template <class Element>
 __global__ void __launch_bounds__(kThreads)
     pack_kernel(const __grid_constant__ PackJob weight, const __grid_constant__ PackJob x, int segment_channels,
                 Divisor segment_octets) {
+  wait_for_previous_kernel();
   let_next_kernel_start();
   const unsigned weight_blocks = weight.blocks();
   if (blockIdx.x < weight_blocks)

@@ -29,14 +29,13 @@ ConvPlan::ConvPlan(const ConvProblem& problem, Workspace& workspace) : reduction
                  pixel_pitch(problem.weight) * problem.window.taps() > INT32_MAX || problem.weight.dtype == DK_FLOAT32;
   x = list(problem.x, packs_x, int64_t{problem.groups} * reduction.group_vectors());
   weight = list(problem.weight, packs_weight, reduction.group_vectors());
-  vector_output = problem.aligned && pixel_pitch(problem.output) && problem.group_outputs() % kOctet == 0;
+  output_pitch = problem.aligned && problem.group_outputs() % kOctet == 0 ? pixel_pitch(problem.output) : 0;
 
-  if (const int splits = split_count(1, reduction.steps, kMaxSplits); splits > 1) {
+  if (const int splits = most_splits(reduction.steps); splits > 1) {
     const double sums = double(round_up(problem.output_pixels(), kMaxTileRows)) * problem.groups *
                         round_up(problem.group_outputs(), kMaxTileColumns) * splits;
     const auto count = int64_t(std::min<double>(sums, kMaxPartialBytes / sizeof(float)));
-    partials = {workspace.take<Partials::Header>(1), workspace.take<int64_t>(count / kMinTileColumns),
-                workspace.take<float>(count)};
+    partials = {workspace.take<int64_t>(count / kMinTileColumns), workspace.take<float>(count)};
   }
 }
 

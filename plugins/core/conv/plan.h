@@ -68,19 +68,9 @@ constexpr int64_t kMaxPartialBytes = 20 << 20;
 constexpr int kMinSplitSteps = 3, kMaxSplits = 32;
 constexpr int kMaxTileRows = 128, kMinTileColumns = 64, kMaxTileColumns = 256;
 
-DK_INLINE int split_count(int64_t tiles, int steps, int resident_blocks) {
-  const int by_blocks = tiles && tiles < resident_blocks ? resident_blocks / int(tiles) : 1;
-  const int by_steps = steps < kMinSplitSteps                ? 1
-                       : steps > kMinSplitSteps * kMaxSplits ? kMaxSplits
-                                                             : steps / kMinSplitSteps;
-  return by_blocks < by_steps ? by_blocks : by_steps;
-}
+inline int most_splits(int steps) { return std::clamp(steps / kMinSplitSteps, 1, kMaxSplits); }
 
 struct Partials {
-  struct alignas(16) Header {
-    int tiles, splits;
-  };
-  Header* header;
   int64_t* row_offsets;  // [tile, row] into the output, or -1
   float* sums;           // [tile, split, row, column]
 };
@@ -111,7 +101,7 @@ struct ConvPlan {
   Reduction reduction;
   PixelList x, weight;
   bool packs_x, packs_weight;  // into the workspace, because the kernel cannot read them as they are
-  bool vector_output;
+  unsigned output_pitch;       // in bytes, if octets can be written whole, and otherwise 0
   Partials partials{};
 
   ConvPlan(const ConvProblem& problem, Workspace& workspace);

@@ -36,7 +36,7 @@ struct ConvProblem {
   Window window;
   int groups, offset_groups = 1;
   bool aligned, relu;
-  Divisor kernel_width;
+  Divisor kernel_width, output_width, output_height;
 
   // Both operators have x, a map of the output's size, the weight and the bias as their first inputs.
   explicit ConvProblem(const Call& call)
@@ -48,7 +48,9 @@ struct ConvProblem {
         groups(weight.shape[1] ? int(x.shape[1] / weight.shape[1]) : 1),
         aligned(call.aligned),
         relu(call.integer("relu")),
-        kernel_width(Divisor(window.kernel.w)) {}
+        kernel_width(window.kernel.w),
+        output_width(output_plane().w),
+        output_height(output_plane().h) {}
 
   DK_INLINE Pair input_plane() const { return {int(x.shape[2]), int(x.shape[3])}; }
   DK_INLINE Pair output_plane() const { return {int(output.shape[2]), int(output.shape[3])}; }
@@ -60,8 +62,11 @@ struct ConvProblem {
 
   // Pixels are numbered image by image, and row by row.
   DK_INLINE OutputPixel output_pixel(int index) const {
-    const unsigned width = output_plane().w, row = index / width;
-    return {int(row / output_plane().h), {int(row % output_plane().h), int(index % width)}};
+    OutputPixel pixel;
+    int row;
+    output_width(row, pixel.position.w, index);
+    output_height(pixel.image, pixel.position.h, row);
+    return pixel;
   }
 
   DK_INLINE int64_t output_offset(OutputPixel pixel) const {

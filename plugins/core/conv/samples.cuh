@@ -20,18 +20,23 @@ class SampleGatherer {
   const ConvPlan& plan;
   typename Tile::Shared& shared;
   const int group;
+  const char* const x = opaque(plan.x.data + group * plan.reduction.group_vectors() * kVectorBytes);
+  const int own_entry = pinned(team_line() * kTeamRows),
+            own_byte = pinned(swizzled(team_line(), threadIdx.x % kStepVectors));
 
   // Places the samples of kSlots units. The whole block calls it.
   __device__ __forceinline__ void place(const typename Tile::Source& source, int first_unit, int unit_step,
                                         bool is_first) const {
-    const int row = threadIdx.x % kRows;
+    // Neighbouring lanes share a row, whose offsets lie side by side when they are channels last.
+    const int row = threadIdx.x / kRowThreads, part = threadIdx.x % kRowThreads;
+    const int entry = row % Tile::kTeams * kTeamRows + row / Tile::kTeams;  // a team's rows lie side by side
     const OutputPixel pixel = shared.pixels[row];
     const auto reader = source.template reader<T>(pixel);
     int taps[kThreadSlots];
     typename decltype(reader)::Bits bits[kThreadSlots];
 #pragma unroll
     for (int i = 0; i < kThreadSlots; ++i) {
-      const int slot = min(i * kRowThreads + int(threadIdx.x / kRows), kSlots - 1);
+      const int slot = min(i * kRowThreads + part, kSlots - 1);
       const auto unit = plan.reduction.unit(min(first_unit + slot * unit_step, plan.reduction.units - 1));
       taps[i] = unit.tap;
       bits[i] = reader.read(first_point(unit.segment) + unit.tap);
@@ -39,20 +44,21 @@ class SampleGatherer {
     float inverse_scale = 1;
     if constexpr (Tile::kBlends && std::is_same_v<T, __half>) {
       const float scale = is_first ? find_row_scale(reader) : shared.row_scales[row];
-      if (is_first && threadIdx.x < kRows) shared.row_scales[row] = scale;
+      if (is_first && part == 0) shared.row_scales[row] = scale;
       inverse_scale = __fdividef(1, scale);
     }
 #pragma unroll
     for (int i = 0; i < kThreadSlots; ++i) {
-      const int slot = i * kRowThreads + threadIdx.x / kRows;
+      const int slot = i * kRowThreads + part;
       if (slot >= kSlots) break;
       const Displacement moved = reader.decode(bits[i]);
       Sample sample = problem.sample(pixel, taps[i], moved);
       // Zero times a modulation that is not finite is NaN, also outside the plane.
-      shared.corners[slot][row] = sample.inside || !isfinite(moved.modulation) ? sample.corners : kOutside;
+      const unsigned corners = Tile::kBlends ? sample.corners : corner_pixel(sample.corners, 0, 0);
+      shared.corners[slot][entry] = sample.inside || !isfinite(moved.modulation) ? corners : kOutside;
       if constexpr (Tile::kBlends) {
         for (float& weight : sample.weights) weight *= moved.modulation * inverse_scale;
-        shared.corner_weights[slot][row] = as_bits<typename Tile::CornerWeights>(narrow<T, 4>(sample.weights));
+        shared.corner_weights[slot][entry] = as_bits<typename Tile::CornerWeights>(narrow<T, 4>(sample.weights));
       }
     }
   }
@@ -63,20 +69,36 @@ class SampleGatherer {
     unsigned masks[kTeamRows];  // all ones, or zero to drop the sample
   };
 
-  __device__ __forceinline__ void read(Reads& reads, StepColumn column, int slot) const {
-    for_each_corner(column, slot, [&](int i, int corner, const char* address, bool counts) {
+  using Corners = Pack<unsigned, kTeamRows>;
+
+  __device__ __forceinline__ Corners corners(StepColumn column) const {
+    return *reinterpret_cast<const Corners*>(&shared.corners[column.slot()][own_entry]);
+  }
+
+  __device__ __forceinline__ void read(Reads& reads, StepColumn column) const {
+    const Corners all = corners(column);
+    const char* first = opaque(x + column.x_byte());
+#pragma unroll
+    for (int i = 0; i < kTeamRows; ++i) {
+      const bool counts = column.live() && all[i] != kOutside;
+      const unsigned own = counts ? all[i] : 0;
       reads.masks[i] = counts ? ~0u : 0;
-      reads.pixels[i][corner] = load_constant<Words<Vector>>(address);
-    });
+#pragma unroll
+      for (int k = 0; k < kCorners; ++k) {
+        const unsigned pixel = Tile::kBlends ? corner_pixel(own, k, problem.x.shape[3]) : own;
+        reads.pixels[i][k] = load_constant<Words<Vector>>(first + uint64_t{pixel} * plan.x.pitch);
+      }
+    }
     if constexpr (Tile::kBlends)
-      reads.weights = *reinterpret_cast<const decltype(reads.weights)*>(&shared.corner_weights[slot][first_row()]);
+      reads.weights =
+          *reinterpret_cast<const decltype(reads.weights)*>(&shared.corner_weights[column.slot()][own_entry]);
   }
 
   __device__ __forceinline__ void write(const Reads& reads, char* tile) const {
     const unsigned column = threadIdx.x % kStepVectors;
 #pragma unroll
     for (int i = 0; i < kTeamRows; ++i) {
-      const unsigned row = first_row() + i;
+      char* const lines = tile + i * Tile::kTeams * kStepBytes;
       auto words = reads.pixels[i][0];
       if constexpr (Tile::kBlends) {
         Vector pixels[4];
@@ -87,39 +109,25 @@ class SampleGatherer {
 #pragma unroll
       for (unsigned& word : words.values) word &= reads.masks[i];
       if constexpr (sizeof(T) == 4) {
-        const unsigned vector = column / 4 * 4 + column / 2 % 2;
+        const unsigned byte = swizzled(team_line(), column / 4 * 4 + column / 2 % 2) + column % 2 * 8;
         const auto [high, low] = split_floats(as_bits<Vector>(words));
-        *reinterpret_cast<uint2*>(tile + swizzled(row, vector) + column % 2 * 8) = as_bits<uint2>(high);
-        *reinterpret_cast<uint2*>(tile + swizzled(row, vector + 2) + column % 2 * 8) = as_bits<uint2>(low);
+        *reinterpret_cast<uint2*>(lines + byte) = as_bits<uint2>(high);
+        *reinterpret_cast<uint2*>(lines + (byte ^ 2 * kVectorBytes)) = as_bits<uint2>(low);
       } else {
-        *reinterpret_cast<uint4*>(tile + swizzled(row, column)) = as_bits<uint4>(words);
+        *reinterpret_cast<uint4*>(lines + own_byte) = as_bits<uint4>(words);
       }
     }
   }
 
-  __device__ __forceinline__ void copy(StepColumn column, int slot, char* tile) const {
-    for_each_corner(column, slot, [&](int i, int, const char* address, bool counts) {
-      copy_vector_async(tile + swizzled(first_row() + i, threadIdx.x % kStepVectors), address, counts);
-    });
+  __device__ __forceinline__ void copy(StepColumn column, Corners pixels, char* tile) const {
+    const char* first = opaque(x + column.x_byte());
+#pragma unroll
+    for (int i = 0; i < kTeamRows; ++i)
+      copy_vector_async(tile + own_byte + i * Tile::kTeams * kStepBytes, first + uint64_t{pixels[i]} * plan.x.pitch,
+                        column.live() & (pixels[i] != kOutside));
   }
 
  private:
-  __device__ __forceinline__ static unsigned first_row() { return threadIdx.x / kStepVectors * kTeamRows; }
-
-  template <class Visit>
-  __device__ __forceinline__ void for_each_corner(StepColumn column, int slot, Visit visit) const {
-    const auto corners = *reinterpret_cast<const Pack<unsigned, kTeamRows>*>(&shared.corners[slot][first_row()]);
-    const char* first = opaque(plan.x.data + (group * plan.reduction.group_vectors() * kVectorBytes + column.byte));
-#pragma unroll
-    for (int i = 0; i < kTeamRows; ++i) {
-      const bool counts = column.live && corners[i] != kOutside;
-#pragma unroll
-      for (int k = 0; k < kCorners; ++k)
-        visit(i, k, first + uint64_t{corner_pixel(counts ? corners[i] : 0, k, problem.x.shape[3])} * plan.x.pitch,
-              counts);
-    }
-  }
-
   __device__ __forceinline__ int first_point(int segment) const {
     const Reduction& reduction = plan.reduction;
     return reduction.segments_per_offset_group.quotient(group * reduction.segments + segment) * reduction.taps.value;
@@ -132,18 +140,15 @@ class SampleGatherer {
     const int last = first_point(plan.reduction.segments - 1) + plan.reduction.taps.value - 1;
     float largest = 0;
 #pragma unroll 1
-    for (int first = first_point(0) + threadIdx.x / kRows; first <= last; first += kRowThreads * kThreadSlots) {
+    for (int first = first_point(0) + threadIdx.x % kRowThreads; first <= last; first += kRowThreads * kThreadSlots) {
       unsigned bits[kThreadSlots];
 #pragma unroll
       for (int i = 0; i < kThreadSlots; ++i) bits[i] = reader.modulation_bits(min(first + i * kRowThreads, last));
 #pragma unroll
       for (unsigned one : bits) largest = fmaxf(largest, fabsf(reader.modulation(one)));
     }
-    shared.largest_modulations[threadIdx.x] = largest;
-    __syncthreads();
 #pragma unroll
-    for (int i = 0; i < kRowThreads; ++i)
-      largest = fmaxf(largest, shared.largest_modulations[i * kRows + threadIdx.x % kRows]);
+    for (int step = 1; step < kRowThreads; step *= 2) largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, step));
     constexpr float kRoundingRoom = 2.008f;
     constexpr int kExponentBits = 0x7f800000;
     return __int_as_float(__float_as_int(fminf(fmaxf(largest * kRoundingRoom, 0x1p-100f), 0x1p100f)) & kExponentBits);

@@ -49,6 +49,8 @@ class TileProduct {
   using Mma = decltype(make_mma());
   using TileShape = cute::Shape<cute::Int<kRows>, cute::Int<kColumns>>;
   decltype(cute::partition_fragment_C(Mma{}, TileShape{})) sums_;
+  // Shuffled so that the compiler knows it is uniform, and keeps the descriptors in uniform registers.
+  const unsigned warpgroup_ = __shfl_sync(~0u, threadIdx.x / 128, 0);
 
  public:
   __device__ __forceinline__ TileProduct() { cute::clear(sums_); }
@@ -67,8 +69,7 @@ class TileProduct {
     const auto a_tile = tile<kRows>(a_address);
     const auto b_tile = tile<kColumns>(b_address);
 #ifdef CUTE_ARCH_MMA_SM90A_ENABLED
-    // Shuffled so that the compiler knows it is uniform, and keeps the descriptors in uniform registers.
-    const auto slice = mma.get_slice(__shfl_sync(~0u, threadIdx.x / 128, 0) * 128);
+    const auto slice = mma.get_slice(warpgroup_ * 128);
     const auto a = slice.make_fragment_A(slice.partition_A(a_tile));
     const auto b = slice.make_fragment_B(slice.partition_B(b_tile));
     warpgroup_fence_operand(sums_);
@@ -91,9 +92,11 @@ class TileProduct {
 #endif
   }
 
+  // Waits for all but the last kRunning products.
+  template <int kRunning = 0>
   __device__ __forceinline__ void finish() {
 #ifdef CUTE_ARCH_MMA_SM90A_ENABLED
-    cute::warpgroup_wait<0>();
+    cute::warpgroup_wait<kRunning>();
     cute::warpgroup_fence_operand(sums_);
 #endif
   }

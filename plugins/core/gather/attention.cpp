@@ -13,7 +13,7 @@ struct HostGeometry {
 
   template <class T>
   DK_INLINE LevelFrame frame(const GatherProblem& problem, int64_t query, int point) const {
-    return frames.of<T>(problem, query, level_of_point[point], level_points[level_of_point[point]]);
+    return frames.of<T>(problem, query, {level_of_point[point], level_points[level_of_point[point]]});
   }
 };
 

@@ -1,33 +1,18 @@
-#include <algorithm>
-
-#include "core/gather/attention.h"
+#include "core/gather/attention.cuh"
 #include "core/gather/kernel.cuh"
 
 namespace dk {
 namespace {
 
-// Unequal point counts travel as kernel parameters. More of them than this go through the workspace.
-struct PointEnds {
-  static constexpr int kCapacity = 16;
-  int values[kCapacity];
-
-  PointEnds(const std::vector<int>& ends, size_t first) : values{} {
-    std::copy_n(ends.begin() + first, std::min<size_t>(kCapacity, ends.size() - first), values);
-  }
-};
-
 __global__ void store_point_ends(const __grid_constant__ PointEnds ends, int* destination) {
+  wait_for_previous_kernel();
   destination[threadIdx.x] = ends.values[threadIdx.x];
 }
 
-struct DeviceGeometry {
+struct DeviceGeometry : AttentionGeometry {
   static constexpr bool kOnePlane = false;
-  LevelFrames frames;
   int pixels;
-  bool queries_are_pixels, equal_counts;
-  Divisor level_points;
-  PointEnds few_ends;
-  const int* many_ends;
+  bool queries_are_pixels;
 
   // In an encoder, query i is pixel i and samples its own surroundings. Elsewhere the new order does no harm.
   __device__ __forceinline__ bool arrange(int rank, Query& query) const {
@@ -50,17 +35,6 @@ struct DeviceGeometry {
     }
     return valid;
   }
-
-  template <class T>
-  __device__ __forceinline__ LevelFrame frame(const GatherProblem& problem, unsigned query, int point) const {
-    int level = level_points.quotient(point), count = level_points.value;
-    if (!equal_counts) {
-      int first = 0, end;
-      for (level = 0; point >= (end = many_ends ? many_ends[level] : few_ends.values[level]); ++level) first = end;
-      count = end - first;
-    }
-    return frames.of<T>(problem, query, level, count);
-  }
 };
 
 }  // namespace
@@ -77,16 +51,17 @@ void attention_cuda(const Attention& attention, const Launch& launch) {
     launch_kernel(store_point_ends, {1, PointEnds::kCapacity}, launch.stream, PointEnds(ends, first),
                   many_ends + first);
   const bool encoder = problem.queries == problem.pixels;
-  const DeviceGeometry geometry{
-      frames,    problem.pixels, encoder, ends.empty(), Divisor(problem.points / std::max(frames.levels.count, 1)),
-      {ends, 0}, many_ends};
-  constexpr int kRun = 4;
-  const auto is_aligned = [](const PointArray& array) {
-    return (uintptr_t(array.data) | array.query_bytes | array.group_bytes) % 8 == 0;
-  };
-  const bool has_runs = ends.empty() && geometry.level_points.value % kRun == 0 && is_aligned(problem.positions) &&
-                        is_aligned(problem.weights);
-  (has_runs ? gather_cuda<kRun, DeviceGeometry> : gather_cuda<1, DeviceGeometry>)(problem, geometry, encoder, launch);
+  const Divisor level_points(problem.points / std::max(frames.levels.count, 1));
+  const DeviceGeometry geometry{{frames, ends.empty(), level_points, {ends, 0}, many_ends}, problem.pixels, encoder};
+  // Staging takes some microseconds before its first sample.
+  const int64_t output_bytes = problem.images * problem.image_bytes;
+  const bool stages =
+      launch.tactic ? launch.tactic > kGatherTactics : output_bytes / current_device().processors >= 22 << 10;
+  if (encoder && stages && try_staged_attention(problem, geometry, launch.stream)) return;
+  (geometry.has_runs(problem, 8)
+       ? gather_cuda<kAttentionRun, DeviceGeometry>
+       : gather_cuda<1, DeviceGeometry>)(problem, geometry, encoder,
+                                         {launch.stream, launch.workspace, stages ? 0 : launch.tactic});
 }
 
 }  // namespace dk

@@ -49,28 +49,46 @@ struct LevelFrame {
   DK_INLINE Sample place(Pair, float x, float y) const { return bilinear(rows(y), columns(x), size, start); }
 };
 
+struct PointLevel {
+  int index, points;
+};
+
 struct LevelFrames {
   LevelTable levels;
   int reference_width = 0;  // 2 for points, 4 for boxes, and 0 when the positions are locations
   float box_scale = 0;
 
+  struct Reference {
+    float2 location, pixels;  // the latter in one unit of an offset
+  };
+
   template <class T>
-  DK_INLINE LevelFrame of(const GatherProblem& problem, int64_t query, int level, int level_points) const {
-    const Pair size = levels.plane(level);
-    const int start = levels.starts.low_word(level);
-    // An empty level may start past the last pixel, and its samples must still point at one.
-    LevelFrame frame{size, size.h && size.w ? start : 0, AxisFrame(size.h), AxisFrame(size.w)};
-    if (reference_width == 0) return frame;
-    const auto reference = problem.references.at<T>(problem.references.address(query, level));
-    const unsigned x = reference.bits(0), y = reference.bits(1);
+  DK_INLINE Reference reference(const GatherProblem& problem, int64_t query, PointLevel level, float2 size) const {
+    const auto numbers = problem.references.at<T>(problem.references.address(query, level.index));
+    const unsigned x = numbers.bits(0), y = numbers.bits(1);
     float2 pixels{1, 1};
     if (reference_width == 4) {
-      const float share = box_scale / float(level_points);
-      pixels = {reference[2] * share * float(size.w), reference[3] * share * float(size.h)};
+      const float share = box_scale / float(level.points);
+      pixels = {numbers[2] * share * size.x, numbers[3] * share * size.y};
     }
-    frame.columns.move_to(reference.decode(x), pixels.x);
-    frame.rows.move_to(reference.decode(y), pixels.y);
+    return {{numbers.decode(x), numbers.decode(y)}, pixels};
+  }
+
+  template <class T>
+  DK_INLINE LevelFrame of(const GatherProblem& problem, int64_t query, PointLevel level, Pair size, int start) const {
+    // An empty level may start past the last pixel and have one long side, and its samples must still point at a pixel.
+    if (size.h == 0 || size.w == 0) size = {}, start = 0;
+    LevelFrame frame{size, start, AxisFrame(size.h), AxisFrame(size.w)};
+    if (reference_width == 0) return frame;
+    const auto [location, pixels] = reference<T>(problem, query, level, {float(size.w), float(size.h)});
+    frame.columns.move_to(location.x, pixels.x);
+    frame.rows.move_to(location.y, pixels.y);
     return frame;
+  }
+
+  template <class T>
+  DK_INLINE LevelFrame of(const GatherProblem& problem, int64_t query, PointLevel level) const {
+    return of<T>(problem, query, level, levels.plane(level.index), levels.starts.low_word(level.index));
   }
 };
 

@@ -10,7 +10,7 @@
 #include <algorithm>
 
 #include "core/divisor.h"
-#include "core/gather/tap.cuh"
+#include "core/gather/runs.cuh"
 #include "core/launch.cuh"
 
 namespace dk {
@@ -30,33 +30,12 @@ struct GatherPlan {
   Divisor queries;
 };
 
-// Runs of more than one number are aligned to 8 bytes.
-template <class T, int kCount, bool kAligned>
-__device__ __forceinline__ void load_numbers(const char* address, bool is_float32, float (&numbers)[kCount]) {
-  const auto load = [&](auto type) {
-    using C = typename decltype(type)::type;
-    using Part = Pack<C, kAligned ? 8 / sizeof(C) : 1>;
-    constexpr int kPart = sizeof(Part) / sizeof(C);
-#pragma unroll
-    for (int first = 0; first < kCount; first += kPart) {
-      const auto part = load_constant<Part>(address + first * sizeof(C));
-#pragma unroll
-      for (int i = 0; i < kPart; ++i) numbers[first + i] = float(part[i]);
-    }
-  };
-  if (sizeof(T) == 4 || is_float32)
-    load(Type<float>{});
-  else
-    load(Type<T>{});
-}
-
 template <class T, int kVector, int kLanes, int kRun, class Geometry>
 __global__ void __launch_bounds__(kGatherThreads, kGatherBlocks)
     gather_kernel(const __grid_constant__ GatherProblem problem, const __grid_constant__ Geometry geometry,
                   const GatherPlan plan) {
   using LaneTap = Tap<T, kVector>;
   extern __shared__ Query tile_queries[];
-  const PointArray &positions = problem.positions, &weights = problem.weights;
   int tile, slab;
   plan.slabs(tile, slab, gridDim.x - 1 - blockIdx.x);  // an encoder's last queries are its slowest
   const int first = tile * plan.tile, count = min(int(problem.images) * problem.queries - first, plan.tile);
@@ -70,6 +49,7 @@ __global__ void __launch_bounds__(kGatherThreads, kGatherBlocks)
   const unsigned byte = (group * problem.channels + min(channel, problem.channels - kVector)) * sizeof(T);
   const unsigned pitch = problem.groups * problem.channels * sizeof(T);
   int slot = team >> plan.slab_teams_log2;
+  wait_for_previous_kernel();
   bool valid = true;
   for (int i = threadIdx.x; i < count; i += blockDim.x) {
     int image, rank;
@@ -86,52 +66,31 @@ __global__ void __launch_bounds__(kGatherThreads, kGatherBlocks)
   for (; __any_sync(~0u, slot < count); slot += blockDim.x / kLanes >> plan.slab_teams_log2) {
     const Query query = tile_queries[min(slot, count - 1)];
     const char* plane = opaque(static_cast<const char*>(problem.values) + query.image * problem.image_bytes + byte);
-    const auto load_weights = [&](int run, float (&numbers)[kRun]) {
-      const char* address = weights.address(query.index, group) + run * kRun * weights.number_bytes;
-      load_numbers<T, kRun, (kRun > 1)>(address, weights.is_float32, numbers);
-    };
-
-    Softmax<kLanes> softmax;
     float sums[kVector] = {};
+    for_each_round<T, kLanes, kRun, (kRun > 1 ? 8 : 1), false>(
+        problem, query.index, group, runs,
+        [&](int point) { return geometry.template frame<T>(problem, query.index, point); },
+        [&](int runs_done, int, const auto& frame, const auto& xy, const auto& weights) {
+          const int runs_left = runs - runs_done;
+          LaneTap own[kRun];
+#pragma unroll
+          for (int i = 0; i < kRun; ++i)
+            own[i] = LaneTap::of(frame.place(query.origin, xy[2 * i], xy[2 * i + 1]), weights[i]);
+          const auto add = [&](int from) {
+            const int width = Geometry::kOnePlane ? frame.width() : shuffle<kLanes>(frame.width(), from);
+#pragma unroll
+            for (const LaneTap& tap : own) tap.template from_lane<kLanes>(from).add_to(sums, plane, pitch, width);
+          };
+          if (kRun == 1 && runs_left >= kLanes) {
+#pragma unroll
+            for (int from = 0; from < kLanes; ++from) add(from);
+          } else {
+            // Slabs start at different levels, so that some read the large ones from memory while others read from L2.
+            const int count = min(runs_left, kLanes), start = Geometry::kOnePlane ? 0 : min(slab % kLanes, count);
 #pragma unroll 1
-    for (int done = 0; done < runs; done += kLanes) {
-      const int run = min(done + lane, runs - 1);
-      float xy[2 * kRun], given[kRun];
-      const auto frame = geometry.template frame<T>(problem, query.index, run * kRun);
-      load_numbers<T, 2 * kRun, (kRun > 1)>(
-          positions.address(query.index, group) + run * 2 * kRun * positions.number_bytes, positions.is_float32, xy);
-      load_weights(run, given);
-      if (problem.softmax) {
-        if (done == 0) {
-          softmax.add(given, lane < runs);
-#pragma unroll 1
-          for (int later = kLanes; later < runs; later += kLanes) {
-            float logits[kRun];
-            load_weights(min(later + lane, runs - 1), logits);
-            softmax.add(logits, later + lane < runs);
+            for (int from = start; from < start + count; ++from) add(from < count ? from : from - count);
           }
-          softmax.finish();
-        }
-#pragma unroll
-        for (float& weight : given) weight = softmax(weight);
-      }
-      LaneTap own[kRun];
-#pragma unroll
-      for (int i = 0; i < kRun; ++i)
-        own[i] = LaneTap::of(frame.place(query.origin, xy[2 * i], xy[2 * i + 1]), given[i]);
-      const auto add = [&](int from) {
-        const int width = Geometry::kOnePlane ? frame.width() : shuffle<kLanes>(frame.width(), from);
-#pragma unroll
-        for (const LaneTap& tap : own) tap.template from_lane<kLanes>(from).add_to(sums, plane, pitch, width);
-      };
-      if (kRun == 1 && done + kLanes <= runs) {
-#pragma unroll
-        for (int from = 0; from < kLanes; ++from) add(from);
-      } else {
-#pragma unroll 1
-        for (int from = 0; from < min(runs - done, kLanes); ++from) add(from);
-      }
-    }
+        });
     if (has_channels && slot < count)
       *reinterpret_cast<Pack<T, kVector>*>(static_cast<char*>(problem.output) + uint64_t{query.index} * pitch + byte) =
           LaneTap::result(sums, valid ? 1 : NAN);

@@ -20,10 +20,7 @@ struct DeviceGeometry : DCNv4Geometry {
 void dcnv4_cuda(const Call& call, const Launch& launch) {
   const DeviceGeometry geometry{DCNv4Geometry(call)};
   const GatherProblem problem = dcnv4_problem(call, geometry);
-  // Staging gives a thread four times the work, so it needs enough pixels to fill the GPU.
-  const int64_t output_bytes = call.output.size() * element_size(problem.dtype);
-  const bool stages =
-      launch.tactic ? launch.tactic > kGatherTactics : output_bytes / current_device().processors >= 8 << 10;
+  const bool stages = launch.tactic == 0 || launch.tactic > kGatherTactics;
   if (stages && try_staged_dcnv4(problem, geometry, launch.stream)) return;
   gather_cuda<1>(problem, geometry, true, {launch.stream, launch.workspace, stages ? 0 : launch.tactic});
 }

@@ -19,6 +19,20 @@ struct EveryPixel : DeformSource {
   }
 };
 
+// Each tile has a kernel of its own, with the registers that suit it.
+template <class... Tiles>
+void launch_quickest(const ConvProblem& problem, const ConvPlan& plan, const EveryPixel& source, const Launch& launch) {
+  static_assert(sizeof...(Tiles) == kConvTactics);
+  const std::tuple launches{ConvLaunch<Tiles>(problem, plan)...};
+  const float cycles[] = {std::get<ConvLaunch<Tiles>>(launches).cycles(problem.output_pixels())...};
+  const bool is_forced = launch.tactic && cycles[launch.tactic - 1] < INFINITY;
+  int choice = is_forced ? launch.tactic - 1 : int(std::ranges::min_element(cycles) - cycles);
+  ((choice-- ? void() : std::get<ConvLaunch<Tiles>>(launches)(problem, plan, source, launch.stream)), ...);
+}
+
+template <class T, int kRows, int kColumns>
+using Tile = ConvTile<T, EveryPixel, kRows, kColumns>;
+
 }  // namespace
 
 size_t deform_conv_workspace_size(const Call& call) {
@@ -31,9 +45,11 @@ void deform_conv_cuda(const Call& call, const Launch& launch) {
   deform_conv_problem(call).for_each_part(DeformSource(call), [&](const ConvProblem& part, const DeformSource& source) {
     Workspace workspace(launch.workspace);
     const ConvPlan plan(part, workspace);
-    const bool packed = pack_operands(part, plan, launch);
+    pack_operands(part, plan, launch);
     with_float_type(part.x.dtype, [&](auto type) {
-      launch_conv<typename decltype(type)::type>(part, plan, EveryPixel{source}, part.output_pixels(), packed, launch);
+      using T = typename decltype(type)::type;
+      launch_quickest<Tile<T, 128, 64>, Tile<T, 128, 128>, Tile<T, 128, 256>, Tile<T, 64, 128>, Tile<T, 64, 256>>(
+          part, plan, EveryPixel{source}, launch);
     });
   });
 }

@@ -1,77 +1,14 @@
-// A first kernel lists the selected pixels. Each of its blocks lists one span of pixels, and the
-// product finds its rows from the spans' counts, so that nothing needs atomics, a cleared counter or the host.
-#include <cub/block/block_scan.cuh>
-
 #include "core/conv/launch.cuh"
-#include "ops/masked_conv2d/masked_conv2d.h"
+#include "ops/masked_conv2d/selected_pixels.cuh"
 
 namespace dk {
 namespace {
 
-constexpr int kMaxSpans = kConvThreads;
-constexpr int kLikelySparsity = 10;  // the tile is chosen for one selected pixel in this many
-using Scan = cub::BlockScan<int, kConvThreads, cub::BLOCK_SCAN_WARP_SCANS>;
-
-struct SelectedPixels : MaskedSource {
-  static constexpr bool kSkipsRows = true;
-  int span_length, spans;
-  int *counts, *lists;
-  // A row-major output has a pixel's channels far apart. It is cleared whole, in vectors, before the product.
-  int64_t vectors_to_clear = 0;
-
-  SelectedPixels(const MaskedSource& source, const ConvProblem& problem, Workspace& workspace)
-      : MaskedSource(source),
-        span_length(round_up(int(ceil_div(problem.output_pixels(), kMaxSpans)), kConvThreads)),
-        spans(int(ceil_div(problem.output_pixels(), span_length))),
-        counts(workspace.take<int>(kMaxSpans)),
-        lists(workspace.take<int>(problem.output_pixels())) {
-    const int64_t bytes = problem.output.size() * element_size(problem.output.dtype);
-    if (problem.aligned && problem.output.is_row_major() && bytes % kVectorBytes == 0)
-      vectors_to_clear = bytes / kVectorBytes;
-  }
-
-  struct Shared {
-    int first_rows[kMaxSpans];
-    Scan::TempStorage scan;
-  };
-
-  __device__ __forceinline__ int count_rows(const ConvProblem&, Shared& shared) const {
-    int before, total;
-    Scan(shared.scan).ExclusiveSum(int(threadIdx.x) < spans ? counts[threadIdx.x] : 0, before, total);
-    shared.first_rows[threadIdx.x] = before;
-    __syncthreads();
-    return total;
-  }
-
-  __device__ __forceinline__ OutputPixel pixel(const ConvProblem& problem, const Shared& shared, int row) const {
-    int span = 0;
-#pragma unroll
-    for (int step = kMaxSpans / 2; step; step /= 2) span += shared.first_rows[span + step] <= row ? step : 0;
-    return problem.output_pixel(lists[span * span_length + row - shared.first_rows[span]]);
-  }
-
-  // A block takes 32 pixels at a time, and each of its warps finds out for itself which of them are selected.
-  template <class T>
-  __device__ __forceinline__ void clear_skipped_rows(const ConvProblem& problem, const ConvPlan& plan,
-                                                     int blocks) const {
-    if (vectors_to_clear) return;
-    const int pixels = int(problem.output_pixels()), channels = int(problem.output.shape[1]),
-              octets = ceil_div(channels, kOctet);
-    for (int first = blockIdx.x * 32; first < pixels; first += blocks * 32) {
-      const int index = first + threadIdx.x % 32;
-      const OutputPixel pixel = problem.output_pixel(min(index, pixels - 1));
-      const int64_t offset = index >= pixels || selects(pixel) ? -1 : problem.output_offset(pixel);
-      for (int i = threadIdx.x; i < 32 * octets; i += blockDim.x) {
-        const auto [row, channel] = row_octet(problem, i, 32, octets);
-        store_octet<T>(problem, plan, __shfl_sync(~0u, offset, row), channel, channels - channel, {});
-      }
-    }
-  }
-};
-
 __global__ void __launch_bounds__(kConvThreads)
-    select_kernel(const __grid_constant__ ConvProblem problem, const __grid_constant__ SelectedPixels source) {
+    select_kernel(const __grid_constant__ ConvProblem problem, const __grid_constant__ SelectedPixels source,
+                  bool follows_packing) {
   __shared__ Scan::TempStorage scan;
+  if (!follows_packing) wait_for_previous_kernel();  // packing has waited already, and writes nothing that this reads
   let_next_kernel_start();
   const int first = blockIdx.x * source.span_length,
             end = min(first + source.span_length, int(problem.output_pixels()));
@@ -91,6 +28,9 @@ __global__ void __launch_bounds__(kConvThreads)
   wait_for_previous_kernel();  // the product waits for this kernel alone, and needs the packed operands too
 }
 
+template <class T, int kRows, int kColumns>
+using Tile = ConvTile<T, SelectedPixels, kRows, kColumns>;
+
 }  // namespace
 
 size_t masked_conv_workspace_size(const Call& call) {
@@ -107,10 +47,12 @@ void masked_conv_cuda(const Call& call, const Launch& launch) {
     const ConvPlan plan(part, workspace);
     const SelectedPixels source(mask, part, workspace);
     const bool packed = pack_operands(part, plan, launch);
-    launch_kernel(select_kernel, {source.spans, kConvThreads, 0, packed}, launch.stream, part, source);
+    if (source.is_listed)
+      launch_kernel(select_kernel, {source.spans, kConvThreads}, launch.stream, part, source, packed);
     with_float_type(part.x.dtype, [&](auto type) {
-      launch_conv<typename decltype(type)::type>(part, plan, source, part.output_pixels() / kLikelySparsity, true,
-                                                 launch);
+      using T = typename decltype(type)::type;
+      ConvLaunch<Tile<T, 128, 64>, Tile<T, 128, 128>, Tile<T, 128, 256>, Tile<T, 64, 128>, Tile<T, 64, 64>>(
+          part, plan, launch.tactic - 1)(part, plan, source, launch.stream);
     });
   });
 }

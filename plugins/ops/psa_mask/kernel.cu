@@ -9,8 +9,7 @@ namespace {
 constexpr int kSide = 32, kWarps = 4;
 
 template <class Bits>
-__global__ void __launch_bounds__(kWarps * 32)
-    psa_kernel(const PsaProblem problem, const Bits* __restrict__ x, Bits* __restrict__ output) {
+__global__ void __launch_bounds__(kWarps * 32) psa_kernel(const PsaProblem problem, const Bits* x, Bits* output) {
   __shared__ unsigned squares[kWarps][kSide][kSide];
   auto& square = squares[threadIdx.x / 32];
   const int lane = threadIdx.x % 32, width = problem.plane.w;
@@ -32,6 +31,7 @@ __global__ void __launch_bounds__(kWarps * 32)
   const bool reads = unsigned(i) < unsigned(problem.mask.h) && w < width;
   const Bits* from = x + problem.input_row(image, h, i) + w;
   const unsigned area = problem.area;
+  wait_for_previous_kernel();
   Bits values[kSide];
 #pragma unroll
   for (int diagonal = 0; diagonal < kSide; ++diagonal) {

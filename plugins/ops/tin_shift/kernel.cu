@@ -59,6 +59,7 @@ __global__ void __launch_bounds__(kThreads) shift_kernel(const __grid_constant__
   const auto byte_at = [&](int i) {
     return ((int64_t{blockIdx.x} * kUnroll + i) * kThreads + threadIdx.x) * kVector - plan.lead;
   };
+  wait_for_previous_kernel();
   int64_t from[kUnroll];
   bool whole[kUnroll];
 #pragma unroll
