@@ -209,8 +209,10 @@ def wide_cases():
 # Each has several tiles, and the shapes that its operator's fastest kernels ask for.
 LEVELS = [(26, 35), (13, 18), (7, 9), (4, 5)]
 MODEL_LIKE_CASES = [
-    *(cases.dcnv4(f"model_{width}", (2, 23, 29, 4 * width), 4) for width in (16, 32, 64)),
-    *(attention(f"model_{width}", (2, None, 256 // width, width), LEVELS, 4) for width in (16, 32, 64)),
+    *(cases.dcnv4(f"model_{width}", (2, 23, 29, 4 * width), 4) for width in (8, 16, 32, 64)),
+    *(attention(f"model_{width}", (2, None, 256 // width, width), LEVELS, 4) for width in (8, 16, 32, 64)),
+    attention("model_five_levels", (1, None, 2, 32), [*LEVELS, (2, 3)], 4),
+    attention("model_narrow_decoder", (1, 100, 8, 16), LEVELS[:2], 4),
     attention("model", (2, None, 8, 32), LEVELS, 4, packed=True),
     attention("model_referenced", (2, None, 8, 32), LEVELS, 4, reference=(4, 2), options={"softmax": 1}),
     attention("model_decoder", (2, 100, 8, 32), LEVELS[:3], 4, reference=(1, 4)),
@@ -224,6 +226,16 @@ MODEL_LIKE_CASES = [
 MANY_TILES_CASES = [
     cases.dcnv4("many_tiles", (9, 33, 35, 128), 4),
     attention("many_tiles", (5, None, 8, 32), LEVELS, 4),
+    attention("many_tiles_one_level", (8, None, 8, 32), [(48, 56)], 1),
     cases.deform_conv("many_tiles", (3, 64, 77, 79), 64, (1, 2), padding=0),
     cases.masked_conv("many_tiles", (3, 64, 77, 79), 64, (1, 2), padding=0, density=0.98),
+]
+# Kernels that only many queries of one width reach, each with the type that takes it there.
+MANY_QUERIES_CASES = [
+    (case, dtype)
+    for dtype, width in ((torch.bfloat16, 32), (torch.float32, 16))
+    for case in (
+        cases.dcnv4(f"many_queries_{width}", (3, 33, 35, 4 * width), 4),
+        attention(f"many_queries_{width}", (2, 900, 8, width), LEVELS, 1),
+    )
 ]

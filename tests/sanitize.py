@@ -19,9 +19,9 @@ from deformkit.library import PATH
 from deformkit.operators import OPERATORS
 from hostile import HOSTILE_CASES, has_level_table, with_hostile_numbers, with_odd_level_tables, with_wrong_level_tables
 from kernel_calls import Call, arrangements, precisions, strides_of, tactics
-from random_cases import MANY_TILES_CASES
+from random_cases import MANY_QUERIES_CASES, MANY_TILES_CASES
 
-CENSUS = "census"  # no sanitizer: it lists the library's kernels that the same calls never launch
+CENSUS = "census"  # no sanitizer: it fails if the same calls leave one of the library's kernels out
 CORE_SHARES = {"memcheck": 0.25, "racecheck": 0.5, "initcheck": 0.2, CENSUS: 0}
 
 
@@ -43,6 +43,8 @@ class Bare:
 
 def jobs():
     """Each is a case, its types, its arrangements, and whether it also runs on hostile numbers."""
+    for case, dtype in MANY_QUERIES_CASES:
+        yield case, (dtype, dtype), [("row_major", "row_major", True)], False
     for turn, case in enumerate(dict.fromkeys([*MANY_TILES_CASES, *HOSTILE_CASES, *CASES])):
         types = list(precisions(case.op_type).values())
         layouts = [layout for layout in arrangements(OPERATORS[case.op_type]) if layout[1] != "sliced"]
@@ -85,9 +87,11 @@ def take_census(*arguments):
     symbols = subprocess.check_output(["cuobjdump", "--dump-resource-usage", PATH], text=True)
     mangled = set(re.findall(r"Function (\S+):", symbols))
     kernels = subprocess.check_output(["c++filt"], input="\n".join(mangled), text=True).splitlines()
+    kernels = [name for name in kernels if "probe_kernel" not in name]  # which is only asked about
     missed = sorted(name for name in kernels if name.replace(" ", "") not in launched)
     print(*(f"never launched: {name}" for name in missed), sep="\n")
     print(f"{len(kernels) - len(missed)} of {len(kernels)} kernels launched")
+    return int(bool(missed) and not arguments[0])
 
 
 def supervise(options, tool, share, shares):
