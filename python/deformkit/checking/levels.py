@@ -64,7 +64,7 @@ def make_tables(
 def _token_count(source: ModelFile, node: ir.Node, feed: Mapping[str, np.ndarray]) -> int | None:
     value = node.inputs[0]
     assert value is not None
-    if value.name in feed:
+    if value.name and value.name in feed:
         return int(feed[value.name].shape[1])
     if value.shape is not None and isinstance(tokens := value.shape[1], int):
         return tokens
@@ -87,7 +87,7 @@ def _pyramid(count: int, tokens: int) -> np.ndarray:
     """Each level has about a quarter of the area of the one before, and the first takes what the others leave."""
     heights = [math.isqrt(tokens // (2 * 4**level)) for level in range(1, count)]
     others = [(height, height * 3 // 2 + 1) if height else (1, 1) for height in heights]
-    options = []
+    options: list[list[tuple[int, int]]] = []
     for wider in range(_PYRAMIDS_TRIED):
         levels = [(height, width + wider) for height, width in others[:1]] + others[1:]
         rest = tokens - sum(map(math.prod, levels))

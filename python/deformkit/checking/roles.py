@@ -1,6 +1,5 @@
 """Draw an input that suits what the model does with it."""
 
-import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -81,7 +80,7 @@ def _floats(name: str, becomes: set[str], shape: Shape, random: np.random.Genera
 def _padding(shape: Shape, random: np.random.Generator) -> np.ndarray:
     """True on up to a quarter of each axis, at its end. The first image is the largest, and has none."""
     padding = np.zeros(shape, bool)
-    for row in range(1, shape[0] if len(shape) > 1 and math.prod(shape) else 0):
+    for row in range(1, shape[0] if len(shape) > 1 and padding.size else 0):
         padding[row] = True
-        padding[row, *(slice(extent - random.integers(extent // 4 + 1)) for extent in shape[1:])] = False
+        padding[row][tuple(slice(extent - random.integers(extent // 4 + 1)) for extent in shape[1:])] = False
     return padding

@@ -128,6 +128,6 @@ class Suppressor:
         )
         pairs = boxes.reshape(*boxes.shape[:2], 2, 2)
         if self._has_centres:
-            pairs = pairs[:, :, :1] + pairs[:, :, 1:] * np.float32([[-0.5], [0.5]])
+            pairs = pairs[:, :, :1] + pairs[:, :, 1:] * np.array([[-0.5], [0.5]], np.float32)
         corners = np.sort(pairs, axis=2)
         return Suppression(self._label, scores[..., None], indices, True, corners, int(limit), overlap, floor)
