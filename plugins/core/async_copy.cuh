@@ -13,4 +13,11 @@ __device__ __forceinline__ void copy_vector_async(void* to, const void* from, bo
                                                       real);
 }
 
+// Asks L2 for a run of whole vectors, on Hopper and later.
+__device__ __forceinline__ void prefetch_vectors(const void* first, unsigned bytes) {
+#if __CUDA_ARCH__ >= 900
+  if (bytes) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first), "r"(bytes));
+#endif
+}
+
 }  // namespace dk

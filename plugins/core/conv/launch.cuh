@@ -82,7 +82,7 @@ class ConvLaunch {
   template <class Tile>
   static constexpr float step_cycles() {
     constexpr int kRows = Tile::kRows, kColumns = Tile::kColumns;
-    if (Tile::kCopiesSamples) return 230 + 1.8f * kRows + 2.2f * kColumns + kRows * kColumns / 128;
+    if (Tile::kCopiesSamples) return 230 + 2.2f * kRows + 1.8f * kColumns + kRows * kColumns / 128;
     constexpr int kPerRow = Tile::kBlends ? 8 : 5, kPerColumn = (sizeof(typename Tile::T) == 4 ? 4 : 3) + kRows / 128;
     return 300.f / Tile::kBlocksPerProcessor + kRows * kPerRow + kColumns * kPerColumn;
   }

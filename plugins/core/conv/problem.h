@@ -73,12 +73,16 @@ struct ConvProblem {
     return output.at(pixel.image, 0, pixel.position.h, pixel.position.w);
   }
 
-  DK_INLINE Sample sample(OutputPixel pixel, int tap, Displacement moved) const {
-    const Pair origin = window.origin(pixel.position), plane = input_plane();
+  DK_INLINE Pair tap_position(OutputPixel pixel, int tap) const {
+    const Pair origin = window.origin(pixel.position);
     int row, column;
     kernel_width(row, column, tap);
-    return bilinear(split_position(moved.dy, 1, 0, origin.h + row * window.dilation.h),
-                    split_position(moved.dx, 1, 0, origin.w + column * window.dilation.w), plane,
+    return {origin.h + row * window.dilation.h, origin.w + column * window.dilation.w};
+  }
+
+  DK_INLINE Sample sample(OutputPixel pixel, int tap, Displacement moved) const {
+    const Pair at = tap_position(pixel, tap), plane = input_plane();
+    return bilinear(split_position(moved.dy, 1, 0, at.h), split_position(moved.dx, 1, 0, at.w), plane,
                     pixel.image * plane.h * plane.w);
   }
 

@@ -51,12 +51,15 @@ class SampleGatherer {
     for (int i = 0; i < kThreadSlots; ++i) {
       const int slot = i * kRowThreads + part;
       if (slot >= kSlots) break;
-      const Displacement moved = reader.decode(bits[i]);
-      Sample sample = problem.sample(pixel, taps[i], moved);
-      // Zero times a modulation that is not finite is NaN, also outside the plane.
-      const unsigned corners = Tile::kBlends ? sample.corners : corner_pixel(sample.corners, 0, 0);
-      shared.corners[slot][entry] = sample.inside || !isfinite(moved.modulation) ? corners : kOutside;
-      if constexpr (Tile::kBlends) {
+      if constexpr (!Tile::kBlends) {
+        const Pair at = problem.tap_position(pixel, taps[i]), plane = problem.input_plane();
+        const bool inside = unsigned(at.h) < unsigned(plane.h) && unsigned(at.w) < unsigned(plane.w);
+        shared.corners[slot][entry] = inside ? (pixel.image * plane.h + at.h) * plane.w + at.w : kOutside;
+      } else {
+        const Displacement moved = reader.decode(bits[i]);
+        Sample sample = problem.sample(pixel, taps[i], moved);
+        // Zero times a modulation that is not finite is NaN, also outside the plane.
+        shared.corners[slot][entry] = sample.inside || !isfinite(moved.modulation) ? sample.corners : kOutside;
         for (float& weight : sample.weights) weight *= moved.modulation * inverse_scale;
         shared.corner_weights[slot][entry] = as_bits<typename Tile::CornerWeights>(narrow<T, 4>(sample.weights));
       }

@@ -133,14 +133,9 @@ __global__ void __launch_bounds__(kThreads, 1)
   auto* const queries = reinterpret_cast<unsigned*>(memory + plan.window_pixels * kSliceBytes);
   if (threadIdx.x == 0) tables.best_choice = ~0u;
   wait_for_previous_kernel();
-#if __CUDA_ARCH__ >= 900
-  // Memory would stand idle while the regions are chosen, and the first of them need the first pixels.
+// Memory would stand idle while the regions are chosen, and the first of them need the first pixels.
   const unsigned share = min(problem.image_bytes / 16 / gridDim.x * 16, int64_t{48 << 10});
-  if (threadIdx.x == 32 && share)
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(static_cast<const char*>(problem.values) +
-                                                                    blockIdx.x * share),
-                 "r"(share));
-#endif
+  if (threadIdx.x == 32) prefetch_vectors(static_cast<const char*>(problem.values) + blockIdx.x * share, share);
   if (!read_planes(table, problem.pixels, tables)) {
     const int64_t elements = problem.images * problem.image_bytes / sizeof(T);
 #pragma unroll 1
