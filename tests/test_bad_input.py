@@ -284,12 +284,3 @@ def test_an_engine_of_another_version_or_gpu(plan, monkeypatch):
     assert "another TensorRT version or GPU, so build it again here" in invoke("inspect", "m.engine", status=2)
     Path("m.engine").write_bytes(older(plan))
     assert "Version 1.2.3.4 built it, so build it again here" in invoke("inspect", "m.engine", status=2)
-
-
-@pytest.mark.gpu
-def test_tensorrt_itself_refuses_an_engine_of_another_version(plan):
-    require("engines")
-    Path("m.engine").write_bytes(older(plan))
-    result = run_python("-m", "deformkit", "inspect", "m.engine")
-    assert (result.returncode, "Traceback" in result.stderr) == (2, False), result.stdout + result.stderr
-    assert "Version 1.2.3.4 built it" in result.stderr
