@@ -84,7 +84,8 @@ DK_VECTORIZED void gather_row(const ConvProblem& problem, const Source& source, 
 // operand is packed whole, and the threads share out the other, which never leaves their caches.
 template <class T, class Source, class PixelIndex>
 struct CpuConv {
-  static constexpr int64_t kRows = 48, kColumns = 32;
+  static constexpr int64_t kRows = 48, kColumns = 32, kPiece = 6 * Matmul::kSlice;
+  static constexpr dk_thread_pool kThisThread{nullptr, nullptr, 1};
   const ConvProblem& problem;
   const Source& source;
   const int64_t count;
@@ -108,26 +109,23 @@ struct CpuConv {
     });
   }
 
-  void pack_block(int group, int64_t block, bool by_channel, float* packed) const {
-    const Tensor weight = problem.weight.images(group * columns + block * kColumns, columns_of(block));
-    FloatBuffer copy;
-    const float* matrix = by_channel ? weight.as<float>() : channels_last<T>(weight, copy, {nullptr, nullptr, 1});
-    matmul.pack_weights(matrix, columns_of(block), depth, packed);
+  Tensor block_weights(int group, int64_t block) const {
+    return problem.weight.images(group * columns + block * kColumns, columns_of(block));
   }
 
+  struct alignas(64) Product {
+    float sums[kColumns * kRows] = {};
+  };
+
   // `offsets` says where the tile's pixels lie in the output.
-  void multiply(int group, int64_t tile, int64_t block, const float* samples, const float* weights,
-                const int64_t* offsets) const {
+  void write(int group, int64_t tile, int64_t block, const Product& product, const int64_t* offsets) const {
     const int64_t rows = rows_of(tile);
-    alignas(64) float product[kColumns * kRows];
-    std::fill_n(product, columns_of(block) * rows, 0.f);
-    matmul.accumulate(samples, weights, product, rows, columns_of(block), depth);
     for (int64_t column = 0; column < columns_of(block); ++column) {
       const int64_t channel = group * columns + block * kColumns + column;
       const float bias = problem.bias.present() ? float(problem.bias.as<T>()[channel]) : 0;
       T* output = problem.output.as<T>() + channel * problem.output.strides[1];
       for (int64_t row = 0; row < rows; ++row)
-        output[offsets[row]] = T(problem.activate(product[column * rows + row] + bias));
+        output[offsets[row]] = T(problem.activate(product.sums[column * rows + row] + bias));
     }
   }
 
@@ -146,21 +144,37 @@ struct CpuConv {
       gather_row<T>(problem, source, x, pixel(row), group, by_tap.part());
       matmul.transpose(by_tap.part(), taps, inputs, inputs, line);
     });
-    for_each(tiles, tile_size, [&](int group, int64_t tile) {
-      matmul.pack_samples(samples.part(group * tiles + tile), rows_of(tile), depth, packed(group, tile));
+    const int64_t pieces = ceil_div(depth, kPiece);
+    for_each(tiles * pieces, kRows * kPiece, [&](int group, int64_t item) {
+      const int64_t tile = item / pieces, k = item % pieces * kPiece;
+      matmul.pack_samples(samples.part(group * tiles + tile) + k, rows_of(tile), std::min(kPiece, depth - k), depth,
+                          packed(group, tile) + k * rows_of(tile));
     });
     for_each(blocks, block_size * count, [&](int group, int64_t block) {
-      const FloatBuffer weights(block_size);
-      pack_block(group, block, by_channel, weights.part());
-      for (int64_t tile = 0; tile < tiles; ++tile)
-        multiply(group, tile, block, packed(group, tile), weights.part(), &offsets[tile * kRows]);
+      const Tensor weight = block_weights(group, block);
+      FloatBuffer copy;
+      const float* matrix = by_channel ? weight.as<float>() : channels_last<T>(weight, copy, kThisThread);
+      const FloatBuffer piece(kColumns * kPiece);
+      std::vector<Product> products(tiles);
+      for (int64_t k = 0; k < depth; k += kPiece) {
+        const int64_t length = std::min(kPiece, depth - k);
+        matmul.pack_weights(matrix + k, columns_of(block), length, depth, piece.part());
+        for (int64_t tile = 0; tile < tiles; ++tile)
+          matmul.accumulate(packed(group, tile) + k * rows_of(tile), piece.part(), products[tile].sums, rows_of(tile),
+                            columns_of(block), length);
+      }
+      for (int64_t tile = 0; tile < tiles; ++tile) write(group, tile, block, products[tile], &offsets[tile * kRows]);
     });
   }
 
   void stream_samples() const {
     const FloatBuffer weights(block_size, groups * blocks);
-    for_each(blocks, block_size,
-             [&](int group, int64_t block) { pack_block(group, block, false, weights.part(group * blocks + block)); });
+    for_each(blocks, block_size, [&](int group, int64_t block) {
+      const Tensor weight = block_weights(group, block);
+      FloatBuffer copy;
+      matmul.pack_weights(channels_last<T>(weight, copy, kThisThread), columns_of(block), depth, depth,
+                          weights.part(group * blocks + block));
+    });
     parallel_for(pool, tiles, 1, [&](int64_t tile, int64_t) {
       const FloatBuffer samples(tile_size), packed(tile_size);
       OutputPixel pixels[kRows];
@@ -170,9 +184,13 @@ struct CpuConv {
       for (int group = 0; group < groups; ++group) {
         for (int64_t row = 0; row < rows_of(tile); ++row)
           gather_row<T>(problem, source, x, pixels[row], group, samples.part() + row * depth);
-        matmul.pack_samples(samples.part(), rows_of(tile), depth, packed.part());
-        for (int64_t block = 0; block < blocks; ++block)
-          multiply(group, tile, block, packed.part(), weights.part(group * blocks + block), offsets);
+        matmul.pack_samples(samples.part(), rows_of(tile), depth, depth, packed.part());
+        for (int64_t block = 0; block < blocks; ++block) {
+          Product product;
+          matmul.accumulate(packed.part(), weights.part(group * blocks + block), product.sums, rows_of(tile),
+                            columns_of(block), depth);
+          write(group, tile, block, product, offsets);
+        }
       }
     });
   }

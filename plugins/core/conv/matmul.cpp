@@ -12,15 +12,15 @@ template <int kOrder>
 using Source = const_blas_data_mapper<float, Index, kOrder>;
 using Product = blas_data_mapper<float, Index, ColMajor>;
 
-constexpr int64_t kSlice = 192;  // of the depth: the samples of one slice stay in L1 while the weights stream past
+constexpr int64_t kSlice = Matmul::kSlice;
 
 // One panel at a time, since the prefetcher follows only a few rows.
 template <class Packer, int kOrder, int64_t kPanel>
-void pack(const float* matrix, int64_t count, int64_t depth, float* packed) {
+void pack(const float* matrix, int64_t count, int64_t depth, int64_t pitch, float* packed) {
   for (int64_t first = 0; first < count; first += kPanel)
     for (int64_t k = 0; k < depth; k += kSlice) {
       const int64_t length = std::min(kSlice, depth - k);
-      Packer()(packed + k * count + first * length, Source<kOrder>(matrix + first * depth + k, depth), length,
+      Packer()(packed + k * count + first * length, Source<kOrder>(matrix + first * pitch + k, pitch), length,
                std::min(kPanel, count - first));
     }
 }

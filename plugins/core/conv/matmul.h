@@ -6,8 +6,10 @@ namespace dk {
 
 // Eigen's matrix product in separate steps, so that an operand of many products is packed only once.
 struct Matmul {
-  // From row-major [count, depth] to as many floats, aligned to 64 bytes.
-  using Pack = void(const float* matrix, int64_t count, int64_t depth, float* packed);
+  // Of the depth: the samples of one slice stay in L1 while the weights stream past. Packed slices follow one another.
+  static constexpr int64_t kSlice = 192;
+  // From [count, depth], with rows that are `pitch` apart, to as many floats, aligned to 64 bytes.
+  using Pack = void(const float* matrix, int64_t count, int64_t depth, int64_t pitch, float* packed);
   Pack *pack_samples, *pack_weights;
   // Adds the weights [columns, depth] times the transposed samples [rows, depth] to product [columns, rows].
   void (*accumulate)(const float* samples, const float* weights, float* product, int64_t rows, int64_t columns,
