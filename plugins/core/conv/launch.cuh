@@ -22,7 +22,7 @@ class ConvLaunch {
     for (index = 0; index < kChoices; ++index) choices_.tilings[index].usable = index == choice;
   }
 
-  float cycles(int64_t rows) const { return choices_.tilings[0].cycles(choices_.tilings[0].schedule(rows)); }
+  int64_t cycles(int64_t rows) const { return choices_.tilings[0].cycles(choices_.tilings[0].schedule(rows)); }
 
   void operator()(const ConvProblem& problem, const ConvPlan& plan, const Source& source, cudaStream_t stream) const {
     const Tiling& tiling = choices_.tilings[0];
@@ -72,19 +72,19 @@ class ConvLaunch {
         .resident_blocks = Divisor(std::min(device.processors * per_processor, by_memory)),
         .tile_rows = Divisor(kRows),
         .step_cycles = step_cycles<Tile>(),
-        .start_cycles = (Tile::kCopiesSamples ? 4000.f : 8000.f / Tile::kBlocksPerProcessor) + kRows * kColumns / 8,
-        .partial_cycles = 0.375f * kRows * kColumns / device.processors,
+        .start_cycles = (Tile::kCopiesSamples ? 4000 : 8000 / Tile::kBlocksPerProcessor) + kRows * kColumns / 8,
+        .partial_cycles = kRows * kColumns * 3 / 8 / device.processors,
         .group_tiles = Divisor(group_tiles),
         .all_tiles = Divisor(group_tiles * problem.groups)};
   }
 
   // Like the other costs, fitted to an H100: a fixed part, the gathering of the rows and the moving of the weights.
   template <class Tile>
-  static constexpr float step_cycles() {
+  static constexpr int step_cycles() {
     constexpr int kRows = Tile::kRows, kColumns = Tile::kColumns;
-    if (Tile::kCopiesSamples) return 230 + 2.2f * kRows + 1.8f * kColumns + kRows * kColumns / 128;
+    if (Tile::kCopiesSamples) return 230 + (11 * kRows + 9 * kColumns) / 5 + kRows * kColumns / 128;
     constexpr int kPerRow = Tile::kBlends ? 8 : 5, kPerColumn = (sizeof(typename Tile::T) == 4 ? 4 : 3) + kRows / 128;
-    return 300.f / Tile::kBlocksPerProcessor + kRows * kPerRow + kColumns * kPerColumn;
+    return 300 / Tile::kBlocksPerProcessor + kRows * kPerRow + kColumns * kPerColumn;
   }
 };
 

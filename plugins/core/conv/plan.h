@@ -63,7 +63,7 @@ struct PixelList {
   unsigned pitch;  // bytes
 };
 
-// When there are too few tiles to fill the GPU, blocks share a tile's steps, and a second kernel adds their sums.
+// Where tiles are too few to fill the GPU, blocks share a tile's steps, and a second kernel adds their sums.
 constexpr int64_t kMaxPartialBytes = 20 << 20;
 constexpr int kMinSplitSteps = 3, kMaxSplits = 32;
 constexpr int kMaxTileRows = 128, kMinTileColumns = 64, kMaxTileColumns = 256;

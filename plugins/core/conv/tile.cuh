@@ -86,7 +86,7 @@ struct TileChoices {
     __shared__ float cycles[kCount];
     if (const int own = __shfl_sync(~0u, threadIdx.x / 32, 0); own < kCount) {
       const Schedule schedule = tilings[own].schedule(rows);
-      const float own_cycles = tilings[own].cycles(schedule);
+      const float own_cycles = float(tilings[own].cycles(schedule));
       if (threadIdx.x % 32 == 0) schedules[own] = schedule, cycles[own] = own_cycles;
     }
     __syncthreads();

@@ -1,8 +1,6 @@
 // How a convolution's product is cut into tiles and shared among blocks. The device works this out too, because only it
-// knows how many rows a mask selects.
+// knows how many rows a mask selects. The costs are integers, so that the host and both kernels always agree.
 #pragma once
-
-#include <cmath>
 
 #include "core/conv/plan.h"
 
@@ -21,9 +19,9 @@ struct Tiling {
   int steps, most_splits;
   bool usable;
   Divisor processors, resident_blocks, tile_rows;
-  float step_cycles, start_cycles;  // of a processor
-  float partial_cycles;             // of the GPU, to write one partial sum and read it again
-  Divisor group_tiles, all_tiles;   // across one weight group's outputs, and across all
+  int step_cycles, start_cycles;   // of a processor
+  int partial_cycles;              // of the GPU, to write one partial sum and read it again
+  Divisor group_tiles, all_tiles;  // across one weight group's outputs, and across all
 
   DK_INLINE Schedule schedule(unsigned row_count) const {
     const int tiles = tile_rows.quotient(row_count + rows - 1) * all_tiles.value;
@@ -31,17 +29,19 @@ struct Tiling {
     const int room = small_quotient(resident_blocks.value, std::max(left, 1));
     const int split_steps = small_ceil_div(steps, std::min(room, most_splits));
     const Schedule split{tiles - left, left, small_ceil_div(steps, std::max(split_steps, 1)), split_steps};
-    const bool pays = (left > 0) & (most_splits > 1) & ((steps - split_steps) * step_cycles > adding_cycles(split));
+    const bool pays =
+        (left > 0) & (most_splits > 1) & (int64_t{steps - split_steps} * step_cycles > adding_cycles(split));
     return pays ? split : Schedule{tiles, 0, 1, steps};
   }
 
-  DK_INLINE float cycles(Schedule schedule) const {
+  // INT64_MAX for a tile that may not be used.
+  DK_INLINE int64_t cycles(Schedule schedule) const {
     const auto [whole_tiles, split_tiles, splits, split_steps] = schedule;
     const auto waves = [&](int blocks, int block_steps) {
-      return processors.quotient(blocks + processors.value - 1) * (block_steps * step_cycles + start_cycles);
+      return processors.quotient(blocks + processors.value - 1) * (int64_t{block_steps} * step_cycles + start_cycles);
     };
-    const float split_cycles = split_tiles ? waves(split_tiles * splits, split_steps) + adding_cycles(schedule) : 0;
-    return usable ? waves(whole_tiles, steps) + split_cycles : INFINITY;
+    const int64_t split_cycles = split_tiles ? waves(split_tiles * splits, split_steps) + adding_cycles(schedule) : 0;
+    return usable ? waves(whole_tiles, steps) + split_cycles : INT64_MAX;
   }
 
   struct Place {
@@ -57,7 +57,7 @@ struct Tiling {
   }
 
  private:
-  DK_INLINE float adding_cycles(Schedule schedule) const {
+  DK_INLINE int adding_cycles(Schedule schedule) const {
     return 1500 + schedule.splits * (300 + schedule.split_tiles * partial_cycles);
   }
 };

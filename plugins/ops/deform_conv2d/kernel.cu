@@ -24,8 +24,8 @@ template <class... Tiles>
 void launch_quickest(const ConvProblem& problem, const ConvPlan& plan, const EveryPixel& source, const Launch& launch) {
   static_assert(sizeof...(Tiles) == kConvTactics);
   const std::tuple launches{ConvLaunch<Tiles>(problem, plan)...};
-  const float cycles[] = {std::get<ConvLaunch<Tiles>>(launches).cycles(problem.output_pixels())...};
-  const bool is_forced = launch.tactic && cycles[launch.tactic - 1] < INFINITY;
+  const int64_t cycles[] = {std::get<ConvLaunch<Tiles>>(launches).cycles(problem.output_pixels())...};
+  const bool is_forced = launch.tactic && cycles[launch.tactic - 1] < INT64_MAX;
   int choice = is_forced ? launch.tactic - 1 : int(std::ranges::min_element(cycles) - cycles);
   ((choice-- ? void() : std::get<ConvLaunch<Tiles>>(launches)(problem, plan, source, launch.stream)), ...);
 }
