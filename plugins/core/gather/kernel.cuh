@@ -15,7 +15,7 @@
 
 namespace dk {
 
-constexpr int kGatherThreads = 384, kGatherBlocks = 2;  // 80 registers, enough to read two points ahead
+constexpr int kGatherThreads = 320, kGatherBlocks = 2;  // 96 registers, enough to read three points ahead
 
 struct alignas(16) Query {
   unsigned image, index;  // both count from the launch's first image
