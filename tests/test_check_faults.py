@@ -203,6 +203,13 @@ def test_a_stale_output_fails_even_within_the_tolerance(tmp_path, monkeypatch):
     assert second.relative_error < second.tolerance and "result of the run before" in second.detail
 
 
+@pytest.mark.parametrize(("tf32", "tolerance"), [(False, 2e-3), (True, 2e-2)])
+def test_an_engine_built_with_tf32_is_held_to_the_fp16_tolerance(tf32, tolerance, tmp_path, monkeypatch):
+    StandIn(monkeypatch)
+    deformkit.build(model := network(tmp_path / "m.onnx"), tmp_path / "m.engine", {"x": SMALL}, tf32=tf32)
+    assert {row.tolerance for row in deformkit.check(model, tmp_path / "m.engine").of(Stage.ENGINE)} == {tolerance}
+
+
 def test_an_engine_from_other_weights_is_said_to_be(tmp_path, monkeypatch):
     StandIn(monkeypatch)
     other = ir.load(model := network(tmp_path / "m.onnx"))

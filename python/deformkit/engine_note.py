@@ -9,6 +9,7 @@ _PREFIX = "deformkit "
 class EngineNote(NamedTuple):
     precision: str | None  # that the model was converted to
     nodes: dict[str, int]  # how many of each deformkit operator
+    tf32: bool = False
 
     def as_name(self) -> str:
         return _PREFIX + json.dumps(self._asdict())
@@ -18,6 +19,6 @@ def read_note(name: str) -> EngineNote | None:
     """None for an engine that another tool has built."""
     try:
         note = json.loads(name.removeprefix(_PREFIX))
-        return EngineNote(note["precision"], dict(note["nodes"]))
+        return EngineNote(note["precision"], dict(note["nodes"]), note.get("tf32", False))
     except (KeyError, TypeError, ValueError):
         return None

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import TYPE_CHECKING
 
+import onnx_ir as ir
+
 from deformkit.checking.choices import Arrays, Result
 from deformkit.checking.compare import Outcome, compare, is_stale, model_tolerance, node_tolerance
 from deformkit.checking.locating import Finding
@@ -35,9 +37,12 @@ class Checker:
         report: CheckReport,
         tolerance: float | None,
         engine: "tuple[Runner, Rebuilder] | None",
+        is_tf32: bool,
     ) -> None:
         self._source, self._report, self._engine = source, report, engine
         dtypes = dtypes_in(source.model) | (dtypes_in(original.model) if original else set())
+        if is_tf32:
+            dtypes.add(ir.DataType.FLOAT16)  # which has as many digits
         self._tolerance = model_tolerance(dtypes) if tolerance is None else tolerance
         self.with_bodies = original if original and report.only_folded else source
         self._bodies, self._check_plugin = None, None

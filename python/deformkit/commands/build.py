@@ -68,7 +68,7 @@ def build(
             warnings.append(f"{sdk.NAME} keeps no timing cache, so {cache} was neither read nor written")
             cache = None
         source, conversion = converted(source, profiles, precision, portable)
-        source.model.graph.name = EngineNote(precision, source.operator_counts).as_name()
+        source.model.graph.name = EngineNote(precision, source.operator_counts, tf32).as_name()
         with serializable(source) as ready:
             size = draft.write_bytes(build_engine(ready, profiles, cache, tf32, progress, embed_plugins))
     # Full TensorRT has just built on the GPU. TensorRT-RTX builds without it, for the GPUs that it serves.

@@ -18,7 +18,7 @@ from deformkit.checking.reproducer import Call
 from deformkit.checking.samples import plan_samples
 from deformkit.engine_note import read_note
 from deformkit.errors import InputError, MachineError
-from deformkit.model_file import ModelFile, load_model
+from deformkit.model_file import REPLACE_UNKNOWN, ModelFile, load_model, unknown_operators
 from deformkit.passes.pipeline import Conversion, adopted, optimised, serializable
 from deformkit.shapes import Profile, Shapes, as_profiles, noted_profiles
 
@@ -82,6 +82,7 @@ def _check(
     note = read_note(runner.engine.native.name) if runner else None
     if note and precision is None:
         precision = note.precision
+    is_tf32 = bool(note and note.tf32)
     samples, obstacle = [], None
     try:
         samples = plan_samples(original, profiles, given)
@@ -97,6 +98,8 @@ def _check(
         source = original
     report.conversion, report.only_folded = conversion.lines(), keeps_nodes and conversion.changes_numbers
     if not (source.custom_nodes or conversion.changes_numbers or engine):
+        if unknown := unknown_operators(source.model):
+            raise InputError(f"{model} has nodes that the CPU can't run: {', '.join(unknown)}. {REPLACE_UNKNOWN}")
         raise InputError(
             f"{model} has none of deformkit's nodes, nor any that convert would replace, so there is nothing to "
             "compare. Pass --engine or --precision"
@@ -116,7 +119,7 @@ def _check(
     with serializable(source) as ready:
         rebuilder = Rebuilder(as_built, runner.engine.profiles if runner else [])
         unconverted = original if conversion.changes_numbers else None
-        checker = Checker(ready, unconverted, report, tolerance, (runner, rebuilder) if runner else None)
+        checker = Checker(ready, unconverted, report, tolerance, (runner, rebuilder) if runner else None, is_tf32)
         checker.run(samples, lambda sample: generate(original, sample, given))
         finding, suspect = checker.finding, checker.suspect
         call = call._replace(precision=precision)
