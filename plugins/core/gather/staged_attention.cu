@@ -133,7 +133,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   auto* const queries = reinterpret_cast<unsigned*>(memory + plan.window_pixels * kSliceBytes);
   if (threadIdx.x == 0) tables.best_choice = ~0u;
   wait_for_previous_kernel();
-// Memory would stand idle while the regions are chosen, and the first of them need the first pixels.
+  // Memory would stand idle while the regions are chosen, and the first of them need the first pixels.
   const unsigned share = min(problem.image_bytes / 16 / gridDim.x * 16, int64_t{48 << 10});
   if (threadIdx.x == 32) prefetch_vectors(static_cast<const char*>(problem.values) + blockIdx.x * share, share);
   if (!read_planes(table, problem.pixels, tables)) {
