@@ -210,6 +210,7 @@ def wide_cases():
 LEVELS = [(26, 35), (13, 18), (7, 9), (4, 5)]
 MODEL_LIKE_CASES = [
     *(cases.dcnv4(f"model_{width}", (2, 23, 29, 4 * width), 4) for width in (8, 16, 32, 64)),
+    *(cases.dcnv4(f"model_5x5_{width}", (1, 11, 17, 2 * width), 2, 5, padding=2) for width in (8, 16, 32)),
     *(attention(f"model_{width}", (2, None, 256 // width, width), LEVELS, 4) for width in (8, 16, 32, 64)),
     attention("model_five_levels", (1, None, 2, 32), [*LEVELS, (2, 3)], 4),
     attention("model_narrow_decoder", (1, 100, 8, 16), LEVELS[:2], 4),

@@ -10,7 +10,7 @@ from deformkit.operators import OPERATORS
 from kernel_calls import Call, assert_none, failures_of, moved, tactics
 from random_cases import MODEL_LIKE_CASES
 
-NAMES = ("dcnv4-model_16", "dcnv4-model_32", "msda-model_32", "msda-model_five_levels")
+NAMES = ("dcnv4-model_16", "dcnv4-model_32", "dcnv4-model_5x5_32", "msda-model_32", "msda-model_five_levels")
 each_case = pytest.mark.parametrize("case", [case for case in MODEL_LIKE_CASES if case.id in NAMES], ids=case_id)
 
 
@@ -18,8 +18,10 @@ def with_scaled_weights(case, inputs, factors):
     """`factors(count of points)` gives one number for each, or one for all."""
     *others, points = inputs
     points = points.clone()
-    groups = case.attributes.get("groups")
-    weights = points[..., : 27 * groups].unflatten(-1, (groups, 27))[..., 18:] if groups else points
+    weights = points
+    if case.op_type == "DCNv4":
+        groups, count = case.attributes["groups"], math.prod(case.attributes["kernel_size"])
+        weights = points[..., : 3 * count * groups].unflatten(-1, (groups, -1))[..., 2 * count :]
     weights *= factors(weights.shape[-1])
     return [*others, points]
 

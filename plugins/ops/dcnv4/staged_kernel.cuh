@@ -8,8 +8,8 @@
 
 namespace dk {
 
-// A team's lanes split eight points between them, and share the ninth if there is one.
-constexpr int kSplitPoints = 8;
+// In each round a team's lanes split eight points between them, and share a ninth.
+constexpr int kSplitPoints = 8, kRoundPoints = 9, kMaxRounds = 6;
 
 // As many as leave each enough registers. Narrow groups of halves have more arithmetic to overlap.
 constexpr int processor_threads(int element_bytes, int lanes) { return element_bytes == 2 && lanes == 2 ? 768 : 640; }
@@ -18,17 +18,18 @@ struct StagedPlan {
   Pair tile, reach;  // a window holds the pixels within `reach` of its tile's centres
   Pair window;       // at most; the width is even
   int point_bytes;   // of offset_mask that a pixel keeps: an odd number of vectors, to spread them over the banks
-  int threads;
+  int threads, rounds;
   Divisor slices, group_slices, tiles_across, tiles_down, tile_width;
-  float2 grid_steps[kSplitPoints + 1];  // NaN for an absent point
+  float2 grid_steps[kMaxRounds * kRoundPoints];  // NaN for an absent point
 
   DK_INLINE int window_bytes() const { return window.h * window.w * kSliceBytes; }
   DK_INLINE int staged_bytes() const { return window_bytes() + tile.h * tile.w * point_bytes; }
   int shared_bytes() const { return staged_bytes() + sizeof(uint64_t); }
 };
 
-// kLanes of a slice's four vectors share their points. C is the type of offset_mask.
-template <class T, class C, int kLanes>
+// kLanes of a slice's four vectors share their points. C is the type of offset_mask. kUsual says that there are eight
+// or nine points, whose places a lane can then keep.
+template <class T, class C, int kLanes, bool kUsual>
 __global__ void __launch_bounds__(processor_threads(sizeof(T), kLanes), 1)
     staged_kernel(const __grid_constant__ GatherProblem problem, const __grid_constant__ DCNv4Geometry geometry,
                   const __grid_constant__ StagedPlan plan, const __grid_constant__ BoxCopy window_copy,
@@ -71,14 +72,21 @@ __global__ void __launch_bounds__(processor_threads(sizeof(T), kLanes), 1)
                                   pitch);
   const int64_t first_output =
       pinned((int64_t{image} * problem.queries + first.h * geometry.output.w + first.w) * pitch + byte);
-  const bool has_ninth = problem.points > kSplitPoints;
-  const auto point_at = [&](int i) { return i < kOwn ? i * kLanes + lane : problem.points - 1; };
-  float2 steps[kOwn + 1];  // from the window's corner, for the tile's first pixel
+  const auto point_at = [&](int round, int i) {
+    return round * kRoundPoints + (i < kOwn ? i * kLanes + lane : kSplitPoints);
+  };
+  const auto stored_at = [&](int round, int i) {
+    return !kUsual ? min(point_at(round, i), problem.points - 1) : i < kOwn ? point_at(0, i) : problem.points - 1;
+  };
+  // From the window's corner, for the tile's first pixel.
+  const auto step_at = [&](int round, int i) {
+    const float2 step = plan.grid_steps[point_at(round, i)];
+    return float2{step.x + float(low.w - corner.w), step.y + float(low.h - corner.h)};
+  };
+  float2 usual_steps[kOwn + 1];
+  if constexpr (kUsual)
 #pragma unroll
-  for (int i = 0; i <= kOwn; ++i) {
-    const float2 step = plan.grid_steps[i < kOwn ? point_at(i) : kSplitPoints];
-    steps[i] = pinned(float2{step.x + float(low.w - corner.w), step.y + float(low.h - corner.h)});
-  }
+    for (int i = 0; i <= kOwn; ++i) usual_steps[i] = pinned(step_at(0, i));
   const float2 stride{float(geometry.window.stride.w), float(geometry.window.stride.h)};
   const unsigned own_numbers = pinned(shared_address(staged_points) + skipped + vector / kLanes * group_bytes);
   const int count = size.h * plan.tile.w, width = pinned(has_channels ? size.w : 0);
@@ -90,30 +98,44 @@ __global__ void __launch_bounds__(processor_threads(sizeof(T), kLanes), 1)
     plan.tile_width(pixel.h, pixel.w, min(slot, count - 1));
     const C* numbers = shared_at<C>(own_numbers + min(slot, count - 1) * plan.point_bytes);
     const auto result = Sums::of(own, [&](auto& sums) {
-      float weights[kOwn + 1];
-#pragma unroll
-      for (int i = 0; i <= kOwn; ++i) weights[i] = numbers[2 * problem.points + point_at(i)];
-      if (problem.softmax) {
-        Softmax<kLanes> softmax;
-        softmax.add(reinterpret_cast<const float (&)[kOwn]>(weights), true);
-        softmax.add({weights[kOwn]}, has_ninth && lane == 0);
+      const C* given = numbers + 2 * problem.points;
+      Softmax<kLanes> softmax;
+      if (!kUsual && problem.softmax) {
+#pragma unroll 1
+        for (int done = 0; done < problem.points; done += kLanes)
+          softmax.add({float(given[min(done + lane, problem.points - 1)])}, done + lane < problem.points);
         softmax.finish();
-#pragma unroll
-        for (float& weight : weights) weight = softmax(weight);
       }
-      WindowPoint points[kOwn + 1];
+#pragma unroll 1
+      for (int round = 0; round < (kUsual ? 1 : plan.rounds); ++round) {
+        float weights[kOwn + 1];
 #pragma unroll
-      for (int i = 0; i <= kOwn; ++i) {
-        const C* offset = numbers + 2 * point_at(i);
-        points[i] = {fmaf(offset[1], geometry.scale, fmaf(pixel.h, stride.y, steps[i].y)),
-                     fmaf(offset[0], geometry.scale, fmaf(pixel.w, stride.x, steps[i].x)), weights[i]};
+        for (int i = 0; i <= kOwn; ++i) weights[i] = given[stored_at(round, i)];
+        if (problem.softmax) {
+          if constexpr (kUsual) {
+            softmax.add(reinterpret_cast<const float (&)[kOwn]>(weights), true);
+            softmax.add({weights[kOwn]}, problem.points > kSplitPoints && lane == 0);
+            softmax.finish();
+          }
+#pragma unroll
+          for (float& weight : weights) weight = softmax(weight);
+        }
+        WindowPoint points[kOwn + 1];
+#pragma unroll
+        for (int i = 0; i <= kOwn; ++i) {
+          const C* offset = numbers + 2 * stored_at(round, i);
+          const float2 step = kUsual ? usual_steps[i] : step_at(round, i);
+          points[i] = {fmaf(offset[1], geometry.scale, fmaf(pixel.h, stride.y, step.y)),
+                       fmaf(offset[0], geometry.scale, fmaf(pixel.w, stride.x, step.x)), weights[i]};
+        }
+        sums.template add<kOwn>(points, window, round == 0, [&](int i) {
+          const Pair centre = geometry.centre_of({first.h + pixel.h, first.w + pixel.w});
+          const int point = stored_at(round, i);
+          return FarSample{
+              geometry.frame<T>(problem, 0, point).place(centre, numbers[2 * point], numbers[2 * point + 1]),
+              geometry.input.w};
+        });
       }
-      sums.template add<kOwn>(points, window, true, [&](int i) {
-        const Pair centre = geometry.centre_of({first.h + pixel.h, first.w + pixel.w});
-        const int point = point_at(i);
-        return FarSample{geometry.frame<T>(problem, 0, point).place(centre, numbers[2 * point], numbers[2 * point + 1]),
-                         geometry.input.w};
-      });
     });
     if (slot < count && pixel.w < width)
       *reinterpret_cast<uint4*>(static_cast<char*>(problem.output) + first_output +
