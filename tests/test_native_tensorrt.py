@@ -130,14 +130,14 @@ def test_host_code_is_loaded_only_when_allowed(embedded, monkeypatch):
 
 
 @pytest.mark.parametrize(("variable", "keyword"), [("1", False), ("0", True)])
-def test_either_permission_gets_past_the_refusal(variable, keyword, library, monkeypatch):
+def test_either_permission_gets_past_the_refusal(variable, keyword, embedded, monkeypatch):
     def no_gpu(device):
         raise MachineError("reached the GPU")
 
     monkeypatch.setattr(engine, "Gpu", no_gpu)
     monkeypatch.setenv("DEFORMKIT_ALLOW_HOST_CODE", variable)
     with pytest.raises(MachineError, match="reached the GPU"):
-        deformkit.Engine(library, allow_host_code=keyword)
+        deformkit.Engine(embedded, allow_host_code=keyword)
 
 
 def test_an_engine_without_plugin_layers_gets_no_library(tmp_path):
