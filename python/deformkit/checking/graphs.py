@@ -7,7 +7,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedFunctionsPass
 
 from deformkit.model_file import ModelFile, validated
-from deformkit.passes.editing import SHAPE_READERS, inputs_of, op_of, tidy
+from deformkit.passes.editing import SHAPE_READERS, inputs_of, op_of, subgraphs, tidy
 
 
 def by_name(source: ModelFile) -> dict[str, ir.Value]:
@@ -17,10 +17,9 @@ def by_name(source: ModelFile) -> dict[str, ir.Value]:
 def operands(node: ir.Node) -> Iterator[ir.Value]:
     """A node's inputs, and the tensors that its subgraphs take from around it."""
     yield from inputs_of(node)
-    for attribute in node.attributes.values():
-        if attribute.type == ir.AttributeType.GRAPH:
-            for inner in attribute.as_graph().all_nodes():
-                yield from (value for value in inputs_of(inner) if value.graph is node.graph)
+    for graph in subgraphs(node):
+        for inner in graph.all_nodes():
+            yield from (value for value in inputs_of(inner) if value.graph is node.graph)
 
 
 def varying(source: ModelFile) -> dict[str, ir.Value]:

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from deformkit.errors import InputError
 from deformkit.operators import DOMAIN, OPERATORS, Input, Role
-from deformkit.passes.editing import op_of
+from deformkit.passes.editing import op_of, takes_offsets
 from deformkit.shapes import Shape
 
 BATCH_AXES = ("N", "Nm")  # as the table of operators names them
@@ -15,7 +15,6 @@ _LARGEST_SHIFT = 2
 _OVERSHOOT = 0.1  # of a map's side, so that some samples fall on its border and outside it
 # These hand on the elements of their first input as they are.
 _MOVERS = ("Cast", "Expand", "Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Tile", "Transpose", "Unsqueeze")
-_REFERENCE_POINTS = 5  # among the inputs of MSDeformAttn
 
 
 def readers(value: ir.Value) -> Iterator[tuple[ir.Node, Input]]:
@@ -36,7 +35,7 @@ def ask_for(name: str) -> InputError:
 
 def draw(value: ir.Value, dtype: ir.DataType, shape: Shape, random: np.random.Generator) -> np.ndarray:
     name, uses = str(value.name), list(readers(value))
-    becomes = {use.name for node, use in uses if use.name != "sampling_locations" or not _takes_offsets(node)}
+    becomes = {use.name for node, use in uses if use.name != "sampling_locations" or not takes_offsets(node)}
     array: np.ndarray
     if name.endswith(("pixel_mask", "padding_mask")):  # transformers marks the real pixels, and torch the padding
         array = _padding(shape, random) ^ name.endswith("pixel_mask")
@@ -55,10 +54,6 @@ def draw(value: ir.Value, dtype: ir.DataType, shape: Shape, random: np.random.Ge
     else:
         raise ask_for(name)
     return np.asarray(array).astype(dtype.numpy(), copy=False)
-
-
-def _takes_offsets(attention: ir.Node) -> bool:
-    return len(attention.inputs) > _REFERENCE_POINTS
 
 
 def _floats(name: str, becomes: set[str], shape: Shape, random: np.random.Generator) -> np.ndarray:

@@ -15,6 +15,7 @@ from deformkit.errors import DeformkitError
 from deformkit.operators import DOMAIN
 from deformkit.passes.editing import (
     FLOAT,
+    REFERENCE_POINTS,
     SHAPE_READERS,
     Change,
     Nodes,
@@ -24,12 +25,13 @@ from deformkit.passes.editing import (
     name_of,
     op_of,
     set_attributes,
+    subgraphs,
     tidy,
 )
 from deformkit.passes.probe import Observation, Probe
 from deformkit.passes.sampling_region import affine_step, ancestors, data_inputs, is_sequence, moves, nodes_between
 
-_LOCATIONS, _WEIGHTS, _REFERENCES = 3, 4, 5
+_LOCATIONS, _WEIGHTS = 3, 4
 _RESHAPES = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 _SCALINGS = ("Mul", "Div")
 _RANDOM = ("Random", "Bernoulli", "Multinomial")
@@ -77,7 +79,7 @@ def _origins(node: ir.Node) -> Iterator[ir.Node]:
     locations, weights = (_forms(inputs[index])[-1].producer() for index in (_LOCATIONS, _WEIGHTS))
     if weights and op_of(weights) == "Softmax" and not node.attributes.get_int("softmax"):
         yield weights
-    if locations and op_of(locations) == "Add" and len(inputs) == _REFERENCES and not affine_step(locations):
+    if locations and op_of(locations) == "Add" and len(inputs) == REFERENCE_POINTS and not affine_step(locations):
         terms = (_forms(term)[-1].producer() for term in inputs_of(locations))
         if any(term and op_of(term) in _SCALINGS for term in terms):
             yield locations
@@ -87,9 +89,8 @@ def _variables(graph: ir.Graph) -> set[ir.Value]:
     """The values that the inputs' shapes do not settle."""
     found = set(graph.inputs)
     for node in graph:
-        has_body = any(item.type == ir.AttributeType.GRAPH for item in node.attributes.values())
         is_reached = op_of(node) not in SHAPE_READERS and not found.isdisjoint(node.inputs)
-        if is_reached or has_body or node.op_type.startswith(_RANDOM):
+        if is_reached or subgraphs(node) or node.op_type.startswith(_RANDOM):
             found.update(node.outputs)
     return found
 
@@ -202,7 +203,7 @@ class _Folder:
                 scale = float(f"{fit:.6g}")
             if not _is_close(centres + shifts * scale, expected):
                 return None
-        self._commit([_LOCATIONS, _REFERENCES], write, **({"box_scale": scale} if boxes else {}))
+        self._commit([_LOCATIONS, REFERENCE_POINTS], write, **({"box_scale": scale} if boxes else {}))
         return "reference boxes" if boxes else "reference points"
 
     def _formula(self, offsets: np.ndarray, anchors: np.ndarray, table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -15,6 +15,7 @@ FLOAT, INT64 = ir.DataType.FLOAT, ir.DataType.INT64
 HALF_TYPES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 FLOAT_TYPES = (FLOAT, *HALF_TYPES)
 SHAPE_READERS = ("Shape", "Size")
+REFERENCE_POINTS = 5  # among the inputs of MSDeformAttn
 
 
 class Change(NamedTuple):
@@ -46,6 +47,15 @@ def constant_of(value: ir.Value | None) -> np.ndarray | None:
 
 def inputs_of(node: ir.Node) -> list[ir.Value]:
     return [value for value in node.inputs if value is not None]
+
+
+def subgraphs(node: ir.Node) -> list[ir.Graph]:
+    return [item.value for item in node.attributes.values() if item.type == ir.AttributeType.GRAPH]
+
+
+def takes_offsets(node: ir.Node) -> bool:
+    """Whether a node is an MSDeformAttn with reference points, whose sampling_locations are offsets from those."""
+    return (node.domain, node.op_type) == (DOMAIN, "MSDeformAttn") and len(node.inputs) > REFERENCE_POINTS
 
 
 class Nodes:

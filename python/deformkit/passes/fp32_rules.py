@@ -9,7 +9,16 @@ import onnx
 import onnx_ir as ir
 
 from deformkit.operators import DOMAIN, OPERATORS, Role
-from deformkit.passes.editing import FLOAT, SHAPE_READERS, constant_of, inputs_of, op_of
+from deformkit.passes.editing import (
+    FLOAT,
+    REFERENCE_POINTS,
+    SHAPE_READERS,
+    constant_of,
+    inputs_of,
+    op_of,
+    subgraphs,
+    takes_offsets,
+)
 
 _PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum", "Attention")
 # These accumulate in fp32 whatever their tensors' type.
@@ -39,7 +48,6 @@ _ALWAYS = (
 _GEOMETRY_WEIGHTS = 16  # a 4x4 transform
 _CHEAP_WEIGHTS = 4096
 _BOX_WIDTH = 4
-_REFERENCE_POINTS = 5  # among the inputs of MSDeformAttn
 
 
 def is_layer(node: ir.Node) -> bool:
@@ -48,9 +56,8 @@ def is_layer(node: ir.Node) -> bool:
 
 
 def coordinate_inputs(node: ir.Node, dtype: ir.DataType) -> tuple[int, ...]:
-    is_attention = (node.domain, node.op_type) == (DOMAIN, "MSDeformAttn")
-    if is_attention and len(node.inputs) > _REFERENCE_POINTS and dtype == ir.DataType.FLOAT16:
-        return (_REFERENCE_POINTS,)  # offsets of a few pixels fit fp16, but bf16 would round them to a sixteenth
+    if takes_offsets(node) and dtype == ir.DataType.FLOAT16:
+        return (REFERENCE_POINTS,)  # offsets of a few pixels fit fp16, but bf16 would round them to a sixteenth
     if node.domain == DOMAIN:
         roles = (entry.role for entry in OPERATORS[node.op_type].inputs)
         return tuple(index for index, role in enumerate(roles) if role in (Role.COORDINATE, Role.SELECTOR))
@@ -62,7 +69,7 @@ def coordinate_inputs(node: ir.Node, dtype: ir.DataType) -> tuple[int, ...]:
 def mask_deciders(model: ir.Model) -> set[ir.Node]:
     """All that masks are computed from. Rounding anywhere in it would select other pixels, whose error is total."""
     nodes = list(model.graph.all_nodes())
-    owners: dict[object, ir.Node] = {graph: node for node in nodes for graph in _branches(node)}
+    owners: dict[object, ir.Node] = {graph: node for node in nodes for graph in subgraphs(node)}
     stack = [
         value
         for node in nodes
@@ -80,12 +87,8 @@ def mask_deciders(model: ir.Model) -> set[ir.Node]:
     return deciders
 
 
-def _branches(node: ir.Node) -> list[ir.Graph]:
-    return [item.value for item in node.attributes.values() if item.type == ir.AttributeType.GRAPH]
-
-
 def _sources(node: ir.Node) -> list[ir.Value]:
-    return [*inputs_of(node), *(output for branch in _branches(node) for output in branch.outputs)]
+    return [*inputs_of(node), *(output for branch in subgraphs(node) for output in branch.outputs)]
 
 
 class Fp32Plan:

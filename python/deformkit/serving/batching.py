@@ -11,6 +11,7 @@ from deformkit.errors import InputError, TooLarge
 from deformkit.memory import require_room
 from deformkit.model_file import values
 from deformkit.ort_adapter import HALF_TYPES
+from deformkit.passes.editing import subgraphs
 from deformkit.serving.models import Arrays, Model, Tensor
 from deformkit.shapes import Shape
 
@@ -205,8 +206,7 @@ def _refuse_what_noise_may_miss(graph: ir.Graph, inputs: list[ir.Value]) -> None
     """Steps that look across the batch, or branch on its data, may act only on inputs that no trial draws."""
     data = set(inputs)
     for node in graph:
-        bodies = (item.value for item in node.attributes.values() if item.type == ir.AttributeType.GRAPH)
-        steps = [node, *(step for body in bodies for step in body.all_nodes())]
+        steps = [node, *(step for body in subgraphs(node) for step in body.all_nodes())]
         if node.op_type in ("Shape", "Size") or not any(data.intersection(step.inputs) for step in steps):
             continue
         data.update(node.outputs)
