@@ -123,7 +123,7 @@ def test_faulty_shapes(command):
         assert re.search(message, invoke_on(command, "m.onnx", shape=shape, status=2)), shape
 
 
-@pytest.mark.parametrize("command", ["inspect", "convert", "build", "check", "bench", "triton"])
+@each_command
 def test_an_unknown_node(command):
     write("m.onnx", "g (float[n, 8, h, w] x) => (float[n, 8, h, w] y) { y = theirs.Mystery(x) }")
     if command in ("inspect", "convert"):  # it may be a plugin of the user's

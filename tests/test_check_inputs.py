@@ -10,8 +10,9 @@ from typer.testing import CliRunner
 
 import deformkit
 from deformkit import InputError
-from deformkit.checking.inputs import generate, plan_samples
+from deformkit.checking.inputs import generate
 from deformkit.checking.report import Stage, Status
+from deformkit.checking.samples import plan_samples
 from deformkit.cli import app
 from deformkit.model_file import load_model
 from deformkit.shapes import as_profiles

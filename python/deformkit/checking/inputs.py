@@ -11,14 +11,12 @@ import onnx_ir as ir
 
 from deformkit.checking.levels import make_tables, table_inputs
 from deformkit.checking.roles import draw
-from deformkit.checking.samples import Data, Sample, batched_inputs, plan_samples
+from deformkit.checking.samples import Data, Sample, batched_inputs
 from deformkit.errors import InputError
 from deformkit.files import PathLike
 from deformkit.memory import host_limit
 from deformkit.model_file import ModelFile
 from deformkit.shapes import Shape
-
-__all__ = ["Sample", "generate", "load_inputs", "numeric_dtype", "plan_samples", "read_arrays", "write_arrays"]
 
 _HOW_TO_WRITE = "numpy.savez(path, NAME=array)"
 

@@ -14,7 +14,8 @@ import numpy as np
 import onnx_ir as ir
 
 from deformkit import files
-from deformkit.checking.inputs import Sample, generate, load_inputs, plan_samples
+from deformkit.checking.inputs import generate, load_inputs
+from deformkit.checking.samples import Sample, plan_samples
 from deformkit.errors import InputError
 from deformkit.memory import require_room
 from deformkit.model_file import ModelFile, load_model

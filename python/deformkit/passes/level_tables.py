@@ -11,7 +11,7 @@ from deformkit.model_file import ModelFile, extents, infer_shapes, values
 from deformkit.ort_adapter import run_kernel
 from deformkit.passes.constants import evaluate
 from deformkit.passes.editing import inputs_of
-from deformkit.shapes import Profile, format_shape
+from deformkit.shapes import Profile, format_shape, shapes_at
 
 _LARGEST_S = 2**30 - 1
 
@@ -53,7 +53,7 @@ def check_level_tables(source: ModelFile, profiles: Sequence[Profile]) -> None:
 def _shaped(source: ModelFile, profiles: Sequence[Profile]) -> Iterator[tuple[ir.Model, str]]:
     """The model, then copies that have all the shapes that can be inferred, each with the words that describe it."""
     yield source.model, ""
-    ends = [{name: getattr(span, end) for name, span in p.items()} for p in profiles for end in ("minimum", "maximum")]
+    ends = [shapes_at(profile, end) for profile in profiles for end in ("minimum", "maximum")]
     for shapes in dict.fromkeys(tuple(end.items()) for end in ends or [{}]):
         copy = source.model.clone()
         inputs = {value.name: value for value in copy.graph.inputs}
