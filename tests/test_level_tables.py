@@ -50,6 +50,13 @@ def test_wrong_table_is_refused(model, shapes, message, tmp_path):
         check(attention_model(tmp_path / "m.onnx", **model), shapes)
 
 
+def test_an_inputs_name_stays_on_one_line(tmp_path):
+    source = load_model(attention_model(tmp_path / "m.onnx", "2, h, w"))
+    source.model.graph.inputs[0].name = "a\nb"
+    with pytest.raises(InputError, match=r"at a\\nb:2x6x9x4"):
+        check(save(source.model, tmp_path / "named.onnx"), {"a\nb": "2x6x9x4"})
+
+
 @pytest.mark.parametrize("shapes", [None, {"image": "2x6x8x4"}])
 @pytest.mark.parametrize("image", ["2, 6, 8", "2, h, w"])
 def test_right_table_passes(image, shapes, tmp_path):

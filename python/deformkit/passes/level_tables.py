@@ -11,7 +11,7 @@ from deformkit.model_file import ModelFile, extents, infer_shapes, values
 from deformkit.ort_adapter import run_kernel
 from deformkit.passes.constants import evaluate
 from deformkit.passes.editing import inputs_of
-from deformkit.shapes import Profile, format_shape, shapes_at
+from deformkit.shapes import Profile, format_shapes, shapes_at
 
 _LARGEST_S = 2**30 - 1
 
@@ -60,4 +60,4 @@ def _shaped(source: ModelFile, profiles: Sequence[Profile]) -> Iterator[tuple[ir
         for name, shape in shapes:
             inputs[name].shape = ir.Shape(shape)
         infer_shapes(copy)
-        yield copy, "".join(f" at {name}:{format_shape(shape)}" for name, shape in shapes)
+        yield copy, f" at {format_shapes(dict(shapes))}" if shapes else ""
