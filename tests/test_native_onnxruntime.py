@@ -123,6 +123,18 @@ def test_it_starts_no_threads_and_their_count_changes_no_bit(library, tmp_path):
     assert result.returncode == 0, result.stderr
 
 
+def test_a_constant_weight_is_laid_out_once(options, tmp_path):
+    model = deformable_model()
+    weight = model.graph[1].inputs[2]
+    array = weight.const_value.numpy().copy()
+    options.add_initializer(weight.name, shared := ort.OrtValue.ortvalue_from_numpy(array))
+    session, feed = ort.InferenceSession(save(model, tmp_path / "m.onnx"), options), {"x": draw(2, 8, 5, 7)}
+    (expected,) = session.run(None, feed)
+    shared.update_inplace(np.zeros_like(array))
+    np.testing.assert_array_equal(session.run(None, feed)[0], expected)
+    assert not ort.InferenceSession(tmp_path / "m.onnx", options).run(None, feed)[0].any()
+
+
 def test_a_session_outlives_other_sessions_and_their_options(library, tmp_path):
     def open_session():
         options = ort.SessionOptions()

@@ -28,9 +28,9 @@ def assert_runs(adapter, monkeypatch):
     """Checks the operator and the input types of each kernel that Python ran. Native ops leave it none to run."""
     runs, run_kernel = [], ort_adapter.run_kernel
 
-    def record(kernel, inputs, threads):
+    def record(kernel, inputs, *others):
         runs.append((kernel.operator.name, [array.dtype for array in inputs]))
-        return run_kernel(kernel, inputs, threads)
+        return run_kernel(kernel, inputs, *others)
 
     monkeypatch.setattr(ort_adapter, "run_kernel", record)
 

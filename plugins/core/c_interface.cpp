@@ -1,5 +1,6 @@
 #include <cstdio>
 
+#include "core/cpu.h"
 #include "core/signature.h"
 
 struct dk_kernel {
@@ -114,9 +115,22 @@ dk_status dk_run_cuda(const dk_kernel* kernel, const dk_tensor* inputs, int32_t 
 
 dk_status dk_run_cpu(const dk_kernel* kernel, const dk_tensor* inputs, int32_t input_count, const dk_tensor* output,
                      void* const* data, const dk_thread_pool* pool) {
+  return dk_run_cpu_with_constants(kernel, inputs, input_count, output, data, pool, nullptr);
+}
+
+dk_status dk_constants_create(uint32_t inputs, dk_constants** constants) {
+  return guarded("dk_constants_create", [&] { *constants = new dk_constants(inputs); });
+}
+
+void dk_constants_destroy(dk_constants* constants) { delete constants; }
+
+dk_status dk_run_cpu_with_constants(const dk_kernel* kernel, const dk_tensor* inputs, int32_t input_count,
+                                    const dk_tensor* output, void* const* data, const dk_thread_pool* pool,
+                                    dk_constants* constants) {
   return guarded(kernel->signature.op.name, [&] {
     Call call = checked_call(*kernel, inputs, input_count, output);
     attach_data(call, data, input_count);
+    call.constants = constants;
     require(pool->threads > 0, "the thread count must be positive, but is ", pool->threads);
     if (call.output.size()) call.op->run_cpu(call, *pool);
   });

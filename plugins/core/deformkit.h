@@ -94,6 +94,9 @@ typedef struct dk_field {
 /* An operator with its attributes. It never changes once made. */
 typedef struct dk_kernel dk_kernel;
 
+/* Keeps one node's constant inputs between CPU runs, laid out as its kernel reads them. Threads may share it. */
+typedef struct dk_constants dk_constants;
+
 /* Runs task(state, i) for each i below count. With a null parallel_for, OpenMP does so on `threads` threads. */
 typedef struct dk_thread_pool {
   void (*parallel_for)(void* pool, size_t count, void (*task)(void* state, size_t index), void* state);
@@ -127,6 +130,16 @@ DK_API dk_status dk_run_cuda(const dk_kernel* kernel, const dk_tensor* inputs, i
 
 DK_API dk_status dk_run_cpu(const dk_kernel* kernel, const dk_tensor* inputs, int32_t input_count,
                             const dk_tensor* output, void* const* data, const dk_thread_pool* pool);
+
+/* Bit i of `inputs` promises that input i has the same values in every run that is given these constants. */
+DK_API dk_status dk_constants_create(uint32_t inputs, dk_constants** constants);
+DK_API void dk_constants_destroy(dk_constants* constants);
+
+/* dk_run_cpu, with the same result. It still takes every input, and the first run lays out the constant ones.
+   `constants` may be null. */
+DK_API dk_status dk_run_cpu_with_constants(const dk_kernel* kernel, const dk_tensor* inputs, int32_t input_count,
+                                           const dk_tensor* output, void* const* data, const dk_thread_pool* pool,
+                                           dk_constants* constants);
 
 #ifdef __cplusplus
 }

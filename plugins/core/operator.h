@@ -21,6 +21,7 @@ struct Call {
   std::array<Tensor, DK_MAX_INPUTS> inputs;
   Tensor output;
   bool aligned;
+  dk_constants* constants = nullptr;
 
   const std::vector<double>& list(std::string_view name) const;
   float real(std::string_view name) const { return static_cast<float>(list(name)[0]); }

@@ -94,6 +94,24 @@ std::string node_label(const dk_operator& op, const OrtKernelInfo* info) {
   return std::string("Node ") + op.name + " '" + name + "': ";
 }
 
+using ConstantsPointer = std::unique_ptr<dk_constants, decltype(&dk_constants_destroy)>;
+
+// onnxruntime does not count an initializer that a run may override.
+ConstantsPointer find_constants(const OrtKernelInfo* info) {
+  size_t count;
+  check(api->KernelInfo_GetInputCount(info, &count));
+  uint32_t inputs = 0;
+  for (size_t i = 0; i < count; ++i) {
+    int is_constant;
+    const OrtValue* value;
+    check(api->KernelInfoGetConstantInput_tensor(info, i, &is_constant, &value));
+    inputs |= uint32_t(is_constant != 0) << i;
+  }
+  dk_constants* constants = nullptr;
+  throw_on_failure(dk_constants_create(inputs, &constants));
+  return {constants, dk_constants_destroy};
+}
+
 void parallel_for(void* context, size_t count, void (*task)(void*, size_t), void* state) {
   check(api->KernelContext_ParallelFor(static_cast<OrtKernelContext*>(context), task, count, 0, state));
 }
@@ -118,10 +136,12 @@ struct Node {
     check(api->KernelContext_GetOutput(context, 0, output.shape, output.rank, &result));
     check(api->GetTensorMutableData(result, &data[count]));
     const dk_thread_pool pool{parallel_for, context, 1};
-    throw_on_failure(dk_run_cpu(kernel.get(), inputs, int32_t(count), &output, data, &pool));
+    throw_on_failure(
+        dk_run_cpu_with_constants(kernel.get(), inputs, int32_t(count), &output, data, &pool, constants.get()));
   }
 
   KernelPointer kernel;
+  ConstantsPointer constants;
   std::string label;
 };
 
@@ -207,7 +227,7 @@ struct CustomOp : OrtCustomOp {
       std::string label;
       return status_of(label, [&] {
         label = node_label(op, info);
-        *node = new Node{create_kernel(op, read_attributes(op, info)), label};
+        *node = new Node{create_kernel(op, read_attributes(op, info)), find_constants(info), label};
       });
     };
     KernelComputeV2 = [](void* state, OrtKernelContext* context) {

@@ -2,7 +2,7 @@
 
 import struct
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from ctypes import Array, byref, c_double, c_size_t, c_void_p
 from functools import partial
 from typing import Any, NamedTuple
@@ -85,6 +85,17 @@ class Kernel:
         return BoundKernel(self, specs, output, aligned)
 
 
+class Constants:
+    """Promises that the inputs at these positions never change, so that a CPU kernel may lay them out once."""
+
+    def __init__(self, positions: Iterable[int]) -> None:
+        self.handle = c_void_p()
+        raise_on_failure(
+            native.dk_constants_create(sum(1 << position for position in set(positions)), byref(self.handle))
+        )
+        weakref.finalize(self, native.dk_constants_destroy, self.handle).atexit = False
+
+
 class BoundKernel:
     """A kernel that lacks only its pointers. It never changes, so threads may share it."""
 
@@ -108,6 +119,9 @@ class BoundKernel:
         if status := self._launch(data, _word(workspace_pointer), self._workspace_size, tactic, _word(stream)):
             raise_on_failure(status)
 
-    def run_cpu(self, input_pointers: Sequence[int], output_pointer: int, threads: int) -> None:
+    def run_cpu(
+        self, input_pointers: Sequence[int], output_pointer: int, threads: int, constants: Constants | None = None
+    ) -> None:
         data = self._pack_pointers(*input_pointers, output_pointer)
-        raise_on_failure(native.dk_run_cpu(*self._call, data, CThreadPool(None, None, threads)))
+        pool = CThreadPool(None, None, threads)
+        raise_on_failure(native.dk_run_cpu_with_constants(*self._call, data, pool, constants and constants.handle))

@@ -1,7 +1,7 @@
 """The native library and the types of its C interface, plugins/core/deformkit.h."""
 
 import ctypes
-from ctypes import POINTER, Structure, c_char_p, c_double, c_int32, c_int64, c_size_t, c_void_p
+from ctypes import POINTER, Structure, c_char_p, c_double, c_int32, c_int64, c_size_t, c_uint32, c_void_p
 from importlib.resources import files
 
 from deformkit.errors import InputError, MachineError
@@ -72,7 +72,10 @@ native.dk_kernel_destroy.restype = None
 native.dk_check.argtypes = _CALL
 native.dk_workspace_size.argtypes = (*_CALL, c_int32, POINTER(c_size_t))
 # dk_run_cuda has none, because they would convert the same arguments at each launch. BoundKernel does that once.
-native.dk_run_cpu.argtypes = (*_CALL, c_void_p, POINTER(CThreadPool))
+native.dk_run_cpu_with_constants.argtypes = (*_CALL, c_void_p, POINTER(CThreadPool), c_void_p)
+native.dk_constants_create.argtypes = (c_uint32, POINTER(c_void_p))
+native.dk_constants_destroy.argtypes = (c_void_p,)
+native.dk_constants_destroy.restype = None
 
 
 def raise_on_failure(status: int) -> None:

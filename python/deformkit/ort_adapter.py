@@ -22,7 +22,7 @@ from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
 from deformkit import callback_errors, native_libraries
 from deformkit.errors import InputError, MachineError
 from deformkit.files import PathLike
-from deformkit.kernel import BoundKernel, Kernel, TensorSpec
+from deformkit.kernel import BoundKernel, Constants, Kernel, TensorSpec
 from deformkit.model_file import REPLACE_UNKNOWN, CustomNode, ModelFile, load_model
 from deformkit.operators import OPERATORS
 from deformkit.ort_extensions import LIBRARY_PATH, PyCustomOpDef, onnx_op
@@ -51,17 +51,19 @@ def _bound(kernel: Kernel, *layouts: tuple[np.dtype, tuple[int, ...]]) -> BoundK
     return kernel.bind([TensorSpec(ir.DataType.from_numpy(dtype), shape) for dtype, shape in layouts])
 
 
-def run_kernel(kernel: Kernel, inputs: Sequence[np.ndarray], threads: int) -> np.ndarray:
+def run_kernel(
+    kernel: Kernel, inputs: Sequence[np.ndarray], threads: int, constants: Constants | None = None
+) -> np.ndarray:
     """Run a CPU kernel on row-major arrays."""
     bound = _bound(kernel, *[(array.dtype, array.shape) for array in inputs])
     output = np.empty(bound.output.shape, inputs[0].dtype)
-    bound.run_cpu([array.ctypes.data for array in inputs], output.ctypes.data, threads)
+    bound.run_cpu([array.ctypes.data for array in inputs], output.ctypes.data, threads, constants)
     return output
 
 
 @dataclass
-class _Constants:
-    """A node's large constants, which onnxruntime-extensions would copy at each run.
+class _Gate:
+    """Keeps a node's large constants, which onnxruntime-extensions would copy at each run.
 
     They pass through a Slice that this gate closes once they have arrived. To read them from the file would miss the
     initializers that session options replace.
@@ -80,15 +82,16 @@ class _Call:
     node: CustomNode
     threads: int
     observer: Observer | None
-    constants: _Constants
+    constants: Constants
+    gate: _Gate
 
     def run(self, arrays: Sequence[np.ndarray]) -> np.ndarray:
-        kept = self.constants.arrays
+        kept = self.gate.arrays
         arrays = [kept.get(position, array) for position, array in enumerate(arrays)]
         inputs = [a.astype(dtype.numpy(), copy=False) for a, dtype in zip(arrays, self.node.dtypes, strict=True)]
-        self.constants.arrays = {position: inputs[position] for position in self.constants.positions}
+        self.gate.arrays = {position: inputs[position] for position in self.gate.positions}
         try:
-            output = run_kernel(self.node.kernel, inputs, self.threads)
+            output = run_kernel(self.node.kernel, inputs, self.threads, self.constants)
         except InputError as error:
             raise InputError(f"Node {self.node.label}: {error}") from None
         if self.observer:
@@ -109,7 +112,7 @@ class _Unlisted:
         return self.array
 
 
-_calls: WeakValueDictionary[int, _Call | _Constants] = WeakValueDictionary()  # each lives as long as its session
+_calls: WeakValueDictionary[int, _Call | _Gate] = WeakValueDictionary()  # each lives as long as its session
 _call_ids = count()
 _libraries: WeakKeyDictionary[ort.SessionOptions, set[str]] = WeakKeyDictionary()
 
@@ -133,20 +136,21 @@ for _count in range(1, max(len(operator.inputs) for operator in OPERATORS.values
     )(_dispatch)
 
 
-def _add_call(tape: ir.tape.Tape, call: _Call | _Constants, inputs: list[ir.Value | None]) -> ir.Value:
+def _add_call(tape: ir.tape.Tape, call: _Call | _Gate, inputs: list[ir.Value | None]) -> ir.Value:
     call_id = next(_call_ids)
     _calls[call_id] = call
     results = tape.op_multi_out(f"Call{len(inputs)}", inputs, {"call": call_id}, num_outputs=2, domain=_CALL_DOMAIN)
     return tape.op("Reshape", results)
 
 
-def _large_constants(node: ir.Node, model: ir.Model) -> list[int]:
-    if model.opset_imports.get("", 0) < _SLICE_OPSET:
-        return []
+def _call_for(node: CustomNode, model: ir.Model, threads: int, observer: Observer | None) -> _Call:
     # A run may feed an initializer that is also an input.
-    fixed = {i: value for i, value in enumerate(node.inputs) if value is not None and not value.is_graph_input()}
+    fixed = {i: value for i, value in enumerate(node.node.inputs) if value is not None and not value.is_graph_input()}
     tensors = {i: ir.convenience.get_const_tensor(value) for i, value in fixed.items()}
-    return [i for i, tensor in tensors.items() if tensor is not None and tensor.nbytes >= _KEPT_BYTES]
+    sizes = {i: tensor.nbytes for i, tensor in tensors.items() if tensor is not None}
+    can_slice = model.opset_imports.get("", 0) >= _SLICE_OPSET
+    gate = _Gate([i for i, size in sizes.items() if can_slice and size >= _KEPT_BYTES])
+    return _Call(node, threads, observer, Constants(sizes), gate)
 
 
 def _replace_with_call(call: _Call) -> None:
@@ -155,10 +159,10 @@ def _replace_with_call(call: _Call) -> None:
         tape.op("Cast", [value], {"to": ir.DataType.FLOAT}) if dtype in HALF_TYPES else value
         for value, dtype in zip(node.inputs, call.node.dtypes, strict=True)
     ]
-    if call.constants.positions:
+    if call.gate.positions:
         start = tape.op("Constant", [], {"value": ir.tensor(np.zeros(1, np.int64))})
-        end = tape.op("Cast", [_add_call(tape, call.constants, [start])], {"to": ir.DataType.INT64})
-        for position in call.constants.positions:
+        end = tape.op("Cast", [_add_call(tape, call.gate, [start])], {"to": ir.DataType.INT64})
+        for position in call.gate.positions:
             inputs[position] = tape.op("Slice", [inputs[position], start, end])
     output = _add_call(tape, call, inputs)
     if node.outputs[0].dtype in HALF_TYPES:
@@ -239,10 +243,7 @@ class KernelSession(ort.InferenceSession):
     ) -> None:
         options = _options_for(source, options, LIBRARY_PATH)
         threads = options.intra_op_num_threads or len(os.sched_getaffinity(0))
-        self._calls = [
-            _Call(node, threads, observer, _Constants(_large_constants(node.node, source.model)))
-            for node in source.custom_nodes
-        ]
+        self._calls = [_call_for(node, source.model, threads, observer) for node in source.custom_nodes]
         for call in self._calls:
             _replace_with_call(call)
         source.model.opset_imports[_CALL_DOMAIN] = 1

@@ -1,31 +1,10 @@
 #pragma once
 
-#include <memory>
-
 #include "core/conv/matmul.h"
 #include "core/conv/problem.h"
 #include "core/gather/cpu.h"
 
 namespace dk {
-
-struct alignas(64) CacheLine {
-  static constexpr int64_t kFloats = 16;
-  float values[kFloats];
-};
-
-// Uninitialised floats, in `count` parts that each start a cache line.
-class FloatBuffer {
- public:
-  FloatBuffer() = default;
-  explicit FloatBuffer(int64_t size, int64_t count = 1)
-      : pitch_(ceil_div(size, CacheLine::kFloats)), lines_(new CacheLine[pitch_ * count]) {}
-
-  float* part(int64_t index = 0) const { return reinterpret_cast<float*>(lines_.get() + index * pitch_); }
-
- private:
-  int64_t pitch_ = 0;
-  std::unique_ptr<CacheLine[]> lines_;
-};
 
 // The tensor as dense channels-last floats: itself, or else a copy in `packed`.
 template <class T>
@@ -39,7 +18,7 @@ const float* channels_last(const Tensor& tensor, FloatBuffer& packed, const dk_t
       for (int64_t run; begin < end; begin += run) {
         run = std::min(end - begin, area - begin % area);
         const float* from = tensor.as<float>() + begin / area * channels * area + begin % area;
-        fastest_matmul().transpose(from, channels, run, area, packed.part() + begin * channels);
+        fastest_matmul().transpose(from, channels, run, area, packed.part() + begin * channels, channels);
       }
     });
     return packed.part();
@@ -57,154 +36,225 @@ const float* channels_last(const Tensor& tensor, FloatBuffer& packed, const dk_t
   return packed.part();
 }
 
-// Writes one group's row of samples, tap by tap.
-template <class T, class Source>
-DK_VECTORIZED void gather_row(const ConvProblem& problem, const Source& source, const float* x, OutputPixel pixel,
-                              int group, float* row) {
-  const int channels = int(problem.x.shape[1]), per_offset = channels / problem.offset_groups;
-  const int first = group * problem.group_inputs(), last = first + problem.group_inputs();
-  const auto reader = source.template reader<T>(pixel);
-  for (int tap = 0; tap < problem.window.taps(); ++tap)
-    for (int channel = first, run; channel < last; channel += run, row += run) {
-      run = std::min(last - channel, per_offset - channel % per_offset);
-      const Displacement moved = reader.decode(reader.read(channel / per_offset * problem.window.taps() + tap));
-      const Sample sample = problem.sample(pixel, tap, moved);
-      const WeightedWindow window =
-          weighted_window(sample, moved.modulation, x + channel, channels, problem.x.shape[3]);
-      if (!sample.inside)
-        std::fill_n(row, run, 0 * moved.modulation);
-      else if (Source::kCorners == 1)
-        std::copy_n(window.corners[0], run, row);
-      else
-        sum_windows(&window, 1, run, row);
-    }
+struct Range {
+  int64_t first, count;
+
+  int64_t end() const { return first + count; }
+};
+
+// One of `parts` nearly equal shares of `total`, which start at multiples of `unit`.
+inline Range share(int64_t total, int64_t parts, int64_t index, int64_t unit = 1) {
+  const auto start = [&](int64_t i) { return std::min(total, ceil_div(total, unit) * i / parts * unit); };
+  return {start(index), start(index + 1) - start(index)};
 }
 
-// The convolution as products of a tile of pixels' samples and a block of output channels' weights. The smaller
-// operand is packed whole, and the threads share out the other, which never leaves their caches.
-template <class T, class Source, class PixelIndex>
-struct CpuConv {
-  static constexpr int64_t kRows = 48, kColumns = 32, kPiece = 6 * Matmul::kSlice;
-  static constexpr dk_thread_pool kThisThread{nullptr, nullptr, 1};
+// A group's weights are a matrix with a column for each output channel. Its depth runs through the taps and the input
+// channels in the order that they have in memory, and is cut into pieces along the outer of the two.
+struct ConvWeights {
+  static constexpr int64_t kSlice = Matmul::kSlice, kPiece = 3 * kSlice;
   const ConvProblem& problem;
-  const Source& source;
-  const int64_t count;
-  const PixelIndex pixel_index;
-  const dk_thread_pool& pool;
-  const float* const x;  // channels last
   const Matmul& matmul = fastest_matmul();
   const int64_t groups = problem.groups, columns = problem.group_outputs();
   const int64_t taps = problem.window.taps(), inputs = problem.group_inputs(), depth = taps * inputs;
-  const int64_t tiles = ceil_div(count, kRows), blocks = ceil_div(columns, kColumns);
-  const int64_t tile_size = rows_of(0) * depth, block_size = columns_of(0) * depth;
+  const bool by_tap = problem.weight.strides[1] == 1 && taps > 1;
+  const int64_t tap_step = by_tap ? inputs : 1, input_step = by_tap ? 1 : taps;  // along the depth
+  const int64_t units = by_tap ? taps : ceil_div(inputs, kLanes), pieces = std::min(units, ceil_div(depth, kPiece));
+  const int64_t largest_piece =
+      pieces ? std::min(depth, ceil_div(units, pieces) * (by_tap ? inputs : kLanes * taps)) : 0;
 
-  int64_t rows_of(int64_t tile) const { return std::min(kRows, count - tile * kRows); }
-  int64_t columns_of(int64_t block) const { return std::min(kColumns, columns - block * kColumns); }
-  OutputPixel pixel(int64_t row) const { return problem.output_pixel(pixel_index(row)); }
+  struct Piece {
+    Range taps, inputs;
 
-  template <class Body>
-  void for_each(int64_t per_group, int64_t work_per_item, Body body) const {
-    parallel_for(pool, groups * per_group, grain_for(work_per_item), [&](int64_t begin, int64_t end) {
-      for (int64_t i = begin; i < end; ++i) body(int(i / per_group), i % per_group);
-    });
-  }
-
-  Tensor block_weights(int group, int64_t block) const {
-    return problem.weight.images(group * columns + block * kColumns, columns_of(block));
-  }
-
-  struct alignas(64) Product {
-    float sums[kColumns * kRows] = {};
+    int64_t depth() const { return taps.count * inputs.count; }
   };
 
-  // `offsets` says where the tile's pixels lie in the output.
-  void write(int group, int64_t tile, int64_t block, const Product& product, const int64_t* offsets) const {
-    const int64_t rows = rows_of(tile);
-    for (int64_t column = 0; column < columns_of(block); ++column) {
-      const int64_t channel = group * columns + block * kColumns + column;
-      const float bias = problem.bias.present() ? float(problem.bias.as<T>()[channel]) : 0;
-      T* output = problem.output.as<T>() + channel * problem.output.strides[1];
-      for (int64_t row = 0; row < rows; ++row)
-        output[offsets[row]] = T(problem.activate(product.sums[column * rows + row] + bias));
+  Piece piece_at(int64_t index) const {
+    if (by_tap) return {share(taps, pieces, index), {0, inputs}};
+    return {{0, taps}, share(inputs, pieces, index, kLanes)};
+  }
+
+  template <class T>
+  void pack(Range channels, Piece piece, float* packed) const {
+    const Tensor& weight = problem.weight;
+    const int64_t width = problem.window.kernel.w;
+    const auto at = [&](int64_t channel, int64_t tap) {
+      return weight.as<T>() + weight.at(channel, piece.inputs.first, tap / width, tap % width);
+    };
+    if constexpr (std::is_same_v<T, float>)
+      if (by_tap ? weight.is_channels_last(inputs) : weight.is_row_major())
+        return matmul.pack_weights(at(channels.first, piece.taps.first), channels.count, piece.depth(), depth, packed);
+    const FloatBuffer copy(channels.count * piece.depth());
+    for (int64_t column = 0; column < channels.count; ++column)
+      for (int64_t tap = 0; tap < piece.taps.count; ++tap) {
+        const T* from = at(channels.first + column, piece.taps.first + tap);
+        float* to = copy.part() + column * piece.depth() + tap * tap_step;
+        for (int64_t i = 0; i < piece.inputs.count; ++i) to[i * input_step] = float(from[i * weight.strides[1]]);
+      }
+    matmul.pack_weights(copy.part(), channels.count, piece.depth(), piece.depth(), packed);
+  }
+
+  // A part for each group and piece.
+  template <class T>
+  FloatBuffer pack_all(const dk_thread_pool& pool) const {
+    const FloatBuffer packed(columns * largest_piece, groups * pieces);
+    parallel_for(pool, groups * pieces, grain_for(columns * largest_piece), [&](int64_t begin, int64_t end) {
+      for (int64_t i = begin; i < end; ++i)
+        pack<T>({i / pieces * columns, columns}, piece_at(i % pieces), packed.part(i));
+    });
+    return packed;
+  }
+};
+
+// The convolution as products of pixels' samples and the weights. A task gathers a tile of rows, one piece at a time,
+// and multiplies it while it is in the cache. Where tiles are too few to occupy the threads, tasks share out the pieces
+// too, and then the columns. No sum depends on the thread count, or on when the weights are packed.
+template <class T, class Source>
+struct CpuConv : ConvWeights {
+  static constexpr int64_t kRows = 48, kMostRows = kRows + kLanes - 1, kColumns = 32, kTasks = 16;
+  const Source& source;
+  const std::vector<OutputPixel>& pixels;  // one for each row
+  const float* const x;                    // channels last
+  const std::vector<float> zeros = std::vector<float>(inputs);
+  const int64_t count = std::ssize(pixels), most_rows = std::min(count, kMostRows);
+  const int64_t tiles = 1 + ceil_div(count - most_rows, kRows);
+  const int64_t depth_parts = parts(pieces, groups* tiles);
+  const int64_t column_parts = parts(columns / (4 * kColumns), groups * tiles * depth_parts);
+
+  static int64_t parts(int64_t most, int64_t tasks) {
+    return std::max<int64_t>(1, std::min(most, ceil_div(kTasks, tasks)));
+  }
+
+  // The last tile takes in a few rows that would be left over.
+  Range rows_of(int64_t tile) const { return {tile * kRows, tile + 1 < tiles ? kRows : count - tile * kRows}; }
+
+  // Writes the samples as [depth, rows]. `lines` is room for kLanes rows of one tap.
+  DK_VECTORIZED void gather(Range rows, int64_t group, Piece piece, float* lines, float* samples) const {
+    const int channels = int(problem.x.shape[1]), per_offset = channels / problem.offset_groups;
+    const int first = int(group * inputs + piece.inputs.first), length = int(piece.inputs.count);
+    for (int row = 0; row < rows.count; row += kLanes) {
+      const int lanes = std::min(kLanes, int(rows.count - row));
+      const OutputPixel* const batch = &pixels[rows.first + row];
+      Lanes<OutputPixel> places{};
+      for (int lane = 0; lane < lanes; ++lane) places.set(lane, batch[lane]);
+      Points moved{};
+      for (int tap = int(piece.taps.first); tap < piece.taps.end(); ++tap) {
+        for (int done = 0, run; done < length; done += run) {
+          const int channel = first + done, point = channel / per_offset * int(taps) + tap;
+          run = std::min(length - done, per_offset - channel % per_offset);
+          for (int lane = 0; lane < lanes; ++lane) {
+            const auto reader = source.template reader<T>(batch[lane]);
+            const auto [dy, dx, modulation] = reader.decode(reader.read(point));
+            moved.y[lane] = dy, moved.x[lane] = dx, moved.weights[lane] = modulation;
+          }
+          Windows windows;
+          const Pixels from{x + channel, unsigned(channels), zeros.data()};
+          for (int lane = 0; lane < kLanes; ++lane) {
+            const Sample sample = problem.sample(places[lane], tap, {moved.y[lane], moved.x[lane], 0});
+            windows.set(lane, sample, moved.weights[lane], from, problem.input_plane().w);
+          }
+          for (int lane = 0; lane < lanes; ++lane)
+            sum_windows<Source::kCorners>(&windows, 1, lane, run, lines + lane * length + done);
+        }
+        float* const to = samples + (tap - piece.taps.first) * tap_step * rows.count + row;
+        matmul.transpose(lines, lanes, length, length, to, input_step * rows.count);
+      }
     }
   }
 
-  void stream_weights() const {
-    // It is cheaper to put the samples in a row-major weight's order than the weight in theirs.
-    const bool by_channel = problem.weight.dtype == DK_FLOAT32 && problem.weight.is_row_major();
-    // Each tile as it is gathered, and then each as it is packed. malloc would unmap two such buffers at each call.
-    const FloatBuffer samples(tile_size, 2 * groups * tiles);
-    const auto packed = [&](int group, int64_t tile) { return samples.part((groups + group) * tiles + tile); };
-    std::vector<int64_t> offsets(count);
-    for (int64_t row = 0; row < count; ++row) offsets[row] = problem.output_offset(pixel(row));
-    for_each(count, 4 * depth, [&](int group, int64_t row) {
-      float* line = samples.part(group * tiles + row / kRows) + row % kRows * depth;
-      if (!by_channel) return gather_row<T>(problem, source, x, pixel(row), group, line);
-      const FloatBuffer by_tap(depth);
-      gather_row<T>(problem, source, x, pixel(row), group, by_tap.part());
-      matmul.transpose(by_tap.part(), taps, inputs, inputs, line);
-    });
-    const int64_t pieces = ceil_div(depth, kPiece);
-    for_each(tiles * pieces, kRows * kPiece, [&](int group, int64_t item) {
-      const int64_t tile = item / pieces, k = item % pieces * kPiece;
-      matmul.pack_samples(samples.part(group * tiles + tile) + k, rows_of(tile), std::min(kPiece, depth - k), depth,
-                          packed(group, tile) + k * rows_of(tile));
-    });
-    for_each(blocks, block_size * count, [&](int group, int64_t block) {
-      const Tensor weight = block_weights(group, block);
-      FloatBuffer copy;
-      const float* matrix = by_channel ? weight.as<float>() : channels_last<T>(weight, copy, kThisThread);
-      const FloatBuffer piece(kColumns * kPiece);
-      std::vector<Product> products(tiles);
-      for (int64_t k = 0; k < depth; k += kPiece) {
-        const int64_t length = std::min(kPiece, depth - k);
-        matmul.pack_weights(matrix + k, columns_of(block), length, depth, piece.part());
-        for (int64_t tile = 0; tile < tiles; ++tile)
-          matmul.accumulate(packed(group, tile) + k * rows_of(tile), piece.part(), products[tile].sums, rows_of(tile),
-                            columns_of(block), length);
-      }
-      for (int64_t tile = 0; tile < tiles; ++tile) write(group, tile, block, products[tile], &offsets[tile * kRows]);
-    });
+  // Adds up the depth's parts of the sums [channels, rows], which lie `pitch` apart, and writes them to the output.
+  DK_VECTORIZED void write(Range rows, Range channels, float* sums, int64_t pitch) const {
+    int64_t offsets[kMostRows];
+    bool adjacent = true;
+    for (int64_t row = 0; row < rows.count; ++row) {
+      offsets[row] = problem.output_offset(pixels[rows.first + row]);
+      adjacent &= offsets[row] == offsets[0] + row;
+    }
+    for (int64_t part = 1; part < depth_parts; ++part)
+      for (int64_t i = 0; i < channels.count * rows.count; ++i) sums[i] += sums[part * pitch + i];
+    for (int64_t channel = channels.first; channel < channels.end(); ++channel, sums += rows.count) {
+      const float bias = problem.bias.present() ? float(problem.bias.as<T>()[channel]) : 0;
+      T* output = problem.output.as<T>() + channel * problem.output.strides[1];
+      for (int64_t row = 0; row < rows.count; ++row)
+        output[adjacent ? offsets[0] + row : offsets[row]] = T(problem.activate(sums[row] + bias));
+    }
   }
 
-  void stream_samples() const {
-    const FloatBuffer weights(block_size, groups * blocks);
-    for_each(blocks, block_size, [&](int group, int64_t block) {
-      const Tensor weight = block_weights(group, block);
-      FloatBuffer copy;
-      matmul.pack_weights(channels_last<T>(weight, copy, kThisThread), columns_of(block), depth, depth,
-                          weights.part(group * blocks + block));
+  struct Scratch {
+    FloatBuffer lines, samples, packed_samples, packed_weights;
+  };
+
+  // Adds one piece's product to the sums. Without `weights`, it packs a few columns at a time as it goes.
+  void multiply(Range rows, int64_t group, int64_t index, Range block, const FloatBuffer& weights,
+                const Scratch& scratch, float* sums) const {
+    const Piece piece = piece_at(index);
+    gather(rows, group, piece, scratch.lines.part(), scratch.samples.part());
+    const int64_t step = weights ? block.count : kColumns;
+    for (int64_t first = block.first; first < block.end(); first += step) {
+      const int64_t width = std::min(step, block.end() - first);
+      if (!weights) pack<T>({group * columns + first, width}, piece, scratch.packed_weights.part());
+      for (int64_t k = 0; k < piece.depth(); k += kSlice) {
+        const int64_t length = std::min(kSlice, piece.depth() - k);
+        float* const samples = scratch.packed_samples.part() + (weights ? 0 : k * rows.count);
+        if (first == block.first)
+          matmul.pack_samples(scratch.samples.part() + k * rows.count, rows.count, length, samples);
+        const float* slice = weights ? weights.part(group * pieces + index) + k * columns + first * length
+                                     : scratch.packed_weights.part() + k * width;
+        matmul.accumulate(samples, slice, sums + (first - block.first) * rows.count, rows.count, width, length);
+      }
+    }
+  }
+
+  void run(dk_constants* constants, const dk_thread_pool& pool) const {
+    constexpr int kWeightInput = 2;
+    const auto pack_weights = [&] { return pack_all<T>(pool); };
+    FloatBuffer weights;
+    if (constants && constants->has(kWeightInput))
+      weights = constants->laid_out(kWeightInput, {groups, columns, inputs, taps, by_tap}, pack_weights);
+    else if (tiles > 1)
+      weights = pack_weights();
+
+    const bool split = depth_parts > 1;
+    const FloatBuffer partial_sums(columns * most_rows, split ? tiles * groups * depth_parts : 0);
+    const int64_t shares = depth_parts * column_parts,
+                  work = most_rows * depth * (columns + kColumns) / shares / kLanes;
+    parallel_for(pool, tiles * groups * shares, grain_for(work), [&](int64_t begin, int64_t end) {
+      const Scratch scratch{FloatBuffer(kLanes * inputs), FloatBuffer(most_rows * largest_piece),
+                            FloatBuffer(most_rows * largest_piece),
+                            FloatBuffer(weights ? 0 : kColumns * largest_piece)};
+      const FloatBuffer own_sums(split ? 0 : columns * most_rows);
+      for (int64_t task = begin; task < end; ++task) {
+        const int64_t group = task / shares % groups, part = task / column_parts;
+        const Range rows = rows_of(task / shares / groups), own_pieces = share(pieces, depth_parts, part % depth_parts);
+        const Range block = share(columns, column_parts, task % column_parts, kColumns);
+        float* const sums = split ? partial_sums.part(part) + block.first * rows.count : own_sums.part();
+        std::fill_n(sums, block.count * rows.count, 0);
+        for (int64_t piece = own_pieces.first; piece < own_pieces.end(); ++piece)
+          multiply(rows, group, piece, block, weights, scratch, sums);
+        if (!split) write(rows, {group * columns + block.first, block.count}, sums, 0);
+      }
     });
-    parallel_for(pool, tiles, 1, [&](int64_t tile, int64_t) {
-      const FloatBuffer samples(tile_size), packed(tile_size);
-      OutputPixel pixels[kRows];
-      int64_t offsets[kRows];
-      for (int64_t row = 0; row < rows_of(tile); ++row)
-        offsets[row] = problem.output_offset(pixels[row] = pixel(tile * kRows + row));
-      for (int group = 0; group < groups; ++group) {
-        for (int64_t row = 0; row < rows_of(tile); ++row)
-          gather_row<T>(problem, source, x, pixels[row], group, samples.part() + row * depth);
-        matmul.pack_samples(samples.part(), rows_of(tile), depth, depth, packed.part());
-        for (int64_t block = 0; block < blocks; ++block) {
-          Product product;
-          matmul.accumulate(packed.part(), weights.part(group * blocks + block), product.sums, rows_of(tile),
-                            columns_of(block), depth);
-          write(group, tile, block, product, offsets);
-        }
+    if (!split) return;
+    const int64_t blocks = ceil_div(columns, kColumns), grain = grain_for(4 * kColumns * kRows * depth_parts);
+    parallel_for(pool, tiles * groups * blocks, grain, [&](int64_t begin, int64_t end) {
+      for (int64_t task = begin; task < end; ++task) {
+        const Range rows = rows_of(task / blocks / groups), block = share(columns, blocks, task % blocks, kColumns);
+        write(rows, {task / blocks % groups * columns + block.first, block.count},
+              partial_sums.part(task / blocks * depth_parts) + block.first * rows.count, partial_sums.pitch());
       }
     });
   }
 };
 
-// Computes the output pixels pixel_index(0) to pixel_index(count - 1).
-template <class T, class Source, class PixelIndex>
-void conv_cpu(const ConvProblem& problem, const Source& source, int64_t count, PixelIndex pixel_index,
+// Computes the output pixels that `selects`.
+template <class T, class Source, class Selects>
+void conv_cpu(const ConvProblem& problem, const Source& source, Selects selects, dk_constants* constants,
               const dk_thread_pool& pool) {
-  if (count == 0) return;
+  std::vector<OutputPixel> pixels;
+  for (int i = 0; i < problem.output_pixels(); ++i)
+    if (const OutputPixel pixel = problem.output_pixel(i); selects(pixel)) pixels.push_back(pixel);
+  if (pixels.empty()) return;
   FloatBuffer x_copy;
-  const float* x = channels_last<T>(problem.x, x_copy, pool);
-  const CpuConv<T, Source, PixelIndex> conv{problem, source, count, pixel_index, pool, x};
-  count < problem.group_outputs() ? conv.stream_weights() : conv.stream_samples();
+  CpuConv<T, Source>{{problem}, source, pixels, channels_last<T>(problem.x, x_copy, pool)}.run(constants, pool);
 }
 
 }  // namespace dk

@@ -6,34 +6,35 @@ namespace dk {
 namespace {
 
 using namespace Eigen::internal;
-using Eigen::ColMajor, Eigen::Index, Eigen::RowMajor;
+using Eigen::ColMajor, Eigen::Index;
 using Traits = gebp_traits<float, float>;
-template <int kOrder>
-using Source = const_blas_data_mapper<float, Index, kOrder>;
+using Source = const_blas_data_mapper<float, Index, ColMajor>;
 using Product = blas_data_mapper<float, Index, ColMajor>;
 
-constexpr int64_t kSlice = Matmul::kSlice;
+void pack_samples(const float* samples, int64_t rows, int64_t depth, float* packed) {
+  gemm_pack_lhs<float, Index, Source, Traits::mr, Traits::LhsProgress, Traits::LhsPacket4Packing, ColMajor>()(
+      packed, Source(samples, rows), depth, rows);
+}
 
-// One panel at a time, since the prefetcher follows only a few rows.
-template <class Packer, int kOrder, int64_t kPanel>
-void pack(const float* matrix, int64_t count, int64_t depth, int64_t pitch, float* packed) {
-  for (int64_t first = 0; first < count; first += kPanel)
-    for (int64_t k = 0; k < depth; k += kSlice) {
-      const int64_t length = std::min(kSlice, depth - k);
-      Packer()(packed + k * count + first * length, Source<kOrder>(matrix + first * pitch + k, pitch), length,
-               std::min(kPanel, count - first));
+// A few columns at a time, since the prefetcher follows only a few runs.
+void pack_weights(const float* weights, int64_t columns, int64_t depth, int64_t pitch, float* packed) {
+  constexpr int64_t kPanel = 2 * Traits::nr;
+  for (int64_t first = 0; first < columns; first += kPanel)
+    for (int64_t k = 0; k < depth; k += Matmul::kSlice) {
+      const int64_t length = std::min(Matmul::kSlice, depth - k);
+      gemm_pack_rhs<float, Index, Source, Traits::nr, ColMajor>()(packed + k * columns + first * length,
+                                                                  Source(weights + first * pitch + k, pitch), length,
+                                                                  std::min(kPanel, columns - first));
     }
 }
 
 void accumulate(const float* samples, const float* weights, float* product, int64_t rows, int64_t columns,
                 int64_t depth) {
-  for (int64_t k = 0; k < depth; k += kSlice)
-    gebp_kernel<float, float, Index, Product, Traits::mr, Traits::nr>()(Product(product, rows), samples + k * rows,
-                                                                        weights + k * columns, rows,
-                                                                        std::min(kSlice, depth - k), columns, 1);
+  gebp_kernel<float, float, Index, Product, Traits::mr, Traits::nr>()(Product(product, rows), samples, weights, rows,
+                                                                      depth, columns, 1);
 }
 
-void transpose(const float* from, int64_t rows, int64_t columns, int64_t pitch, float* to) {
+void transpose(const float* from, int64_t rows, int64_t columns, int64_t pitch, float* to, int64_t to_pitch) {
   using Packet = find_best_packet<float, 8>::type;
   constexpr int kSide = unpacket_traits<Packet>::size;
   const int64_t whole_rows = rows - rows % kSide, whole_columns = columns - columns % kSide;
@@ -42,21 +43,16 @@ void transpose(const float* from, int64_t rows, int64_t columns, int64_t pitch, 
       PacketBlock<Packet, kSide> square;
       for (int i = 0; i < kSide; ++i) square.packet[i] = ploadu<Packet>(from + (row + i) * pitch + column);
       ptranspose(square);
-      for (int i = 0; i < kSide; ++i) pstoreu(to + (column + i) * rows + row, square.packet[i]);
+      for (int i = 0; i < kSide; ++i) pstoreu(to + (column + i) * to_pitch + row, square.packet[i]);
     }
   for (int64_t row = whole_rows; row < rows; ++row)
-    for (int64_t column = 0; column < whole_columns; ++column) to[column * rows + row] = from[row * pitch + column];
+    for (int64_t column = 0; column < whole_columns; ++column) to[column * to_pitch + row] = from[row * pitch + column];
   for (int64_t column = whole_columns; column < columns; ++column)
-    for (int64_t row = 0; row < rows; ++row) to[column * rows + row] = from[row * pitch + column];
+    for (int64_t row = 0; row < rows; ++row) to[column * to_pitch + row] = from[row * pitch + column];
 }
-
-using SamplePacker =
-    gemm_pack_lhs<float, Index, Source<RowMajor>, Traits::mr, Traits::LhsProgress, Traits::LhsPacket4Packing, RowMajor>;
-using WeightPacker = gemm_pack_rhs<float, Index, Source<ColMajor>, Traits::nr, ColMajor>;
 
 }  // namespace
 
-const Matmul DK_MATMUL{pack<SamplePacker, RowMajor, Traits::mr>, pack<WeightPacker, ColMajor, 2 * Traits::nr>,
-                       accumulate, transpose};
+const Matmul DK_MATMUL{pack_samples, pack_weights, accumulate, transpose};
 
 }  // namespace dk

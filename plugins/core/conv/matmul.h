@@ -6,16 +6,18 @@ namespace dk {
 
 // Eigen's matrix product in separate steps, so that an operand of many products is packed only once.
 struct Matmul {
-  // Of the depth: the samples of one slice stay in L1 while the weights stream past. Packed slices follow one another.
+  // Of the depth: the samples of one slice stay in L1 while the weights stream past.
   static constexpr int64_t kSlice = 192;
-  // From [count, depth], with rows that are `pitch` apart, to as many floats, aligned to 64 bytes.
-  using Pack = void(const float* matrix, int64_t count, int64_t depth, int64_t pitch, float* packed);
-  Pack *pack_samples, *pack_weights;
-  // Adds the weights [columns, depth] times the transposed samples [rows, depth] to product [columns, rows].
+  // From one slice [depth, rows] to as many floats, aligned to 64 bytes.
+  void (*pack_samples)(const float* samples, int64_t rows, int64_t depth, float* packed);
+  // From [columns, depth], with rows that are `pitch` apart, to aligned slices that follow one another. Within a slice,
+  // any multiple of 16 columns comes before the rest.
+  void (*pack_weights)(const float* weights, int64_t columns, int64_t depth, int64_t pitch, float* packed);
+  // Adds a slice of the weights times a slice of the samples to product [columns, rows].
   void (*accumulate)(const float* samples, const float* weights, float* product, int64_t rows, int64_t columns,
                      int64_t depth);
-  // From [rows, columns], with rows that are `pitch` apart, to a dense [columns, rows].
-  void (*transpose)(const float* from, int64_t rows, int64_t columns, int64_t pitch, float* to);
+  // From [rows, columns] to [columns, rows]. A pitch is the distance between a matrix's rows.
+  void (*transpose)(const float* from, int64_t rows, int64_t columns, int64_t pitch, float* to, int64_t to_pitch);
 };
 
 // CMake compiles matmul.cpp once under each of these names.

@@ -23,8 +23,7 @@ void check(const Call& call) {
 void run_cpu(const Call& call, const dk_thread_pool& pool) {
   deform_conv_problem(call).for_each_part(DeformSource(call), [&](const ConvProblem& part, const DeformSource& source) {
     with_float_type(part.x.dtype, [&](auto type) {
-      conv_cpu<typename decltype(type)::type>(
-          part, source, part.output_pixels(), [](int64_t i) { return int(i); }, pool);
+      conv_cpu<typename decltype(type)::type>(part, source, [](OutputPixel) { return true; }, call.constants, pool);
     });
   });
 }

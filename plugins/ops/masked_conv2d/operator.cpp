@@ -25,13 +25,10 @@ void fill_with_zeros(const Tensor& output, const dk_thread_pool& pool) {
 
 void run_cpu(const Call& call, const dk_thread_pool& pool) {
   ConvProblem(call).for_each_part(MaskedSource(call), [&](const ConvProblem& part, const MaskedSource& source) {
-    std::vector<int> selected;
-    for (int i = 0; i < part.output_pixels(); ++i)
-      if (source.selects(part.output_pixel(i))) selected.push_back(i);
     with_float_type(part.x.dtype, [&](auto type) {
       using T = typename decltype(type)::type;
       fill_with_zeros<T>(part.output, pool);
-      conv_cpu<T>(part, source, selected.size(), [&](int64_t i) { return selected[i]; }, pool);
+      conv_cpu<T>(part, source, [&](OutputPixel pixel) { return source.selects(pixel); }, call.constants, pool);
     });
   });
 }
