@@ -291,11 +291,17 @@ def ort_session(
     Other projects' deformable nodes are adopted, as by `convert`. The kernels use `options.intra_op_num_threads`
     threads, or every core. `run` raises InputError if one of them refuses its inputs.
     """
+    return open_session(load_model(path), options, providers)
+
+
+def open_session(
+    source: ModelFile, options: ort.SessionOptions | None = None, providers: Sequence[Any] | None = None
+) -> ort.InferenceSession:
+    """`ort_session` for a loaded model, which is used up."""
     # The passes run models, so they import this module.
     from deformkit.passes.adoption import foreign_nodes
     from deformkit.passes.pipeline import adopted
 
-    source = load_model(path)
     # Another provider may have a DeformConv of its own, which deformkit's CPU kernel should not displace.
     if any(providers is None or node.op_type != "DeformConv" for node in foreign_nodes(source.model)):
         source, _ = adopted(source, known_profiles(source, None))

@@ -20,7 +20,7 @@ from deformkit.errors import InputError
 from deformkit.memory import require_room
 from deformkit.model_file import ModelFile, load_model
 from deformkit.ort_adapter import ort_session, quiet_options, translated_errors
-from deformkit.passes.pipeline import require_fit, runnable
+from deformkit.passes.pipeline import runnable
 from deformkit.serving.models import is_onnx
 from deformkit.shapes import Profile, Shapes, as_profiles, noted_profiles
 from deformkit.text import printable
@@ -106,7 +106,6 @@ def _bench_model(path: files.PathLike, profiles: list[Profile], inputs: _Inputs,
         TemporaryDirectory(prefix="deformkit-") as folder,
         translated_errors(path),
     ):
-        require_fit(ready, as_profiles(sample.shapes))
         session = ort_session(ready.path)
         times = _latencies(lambda: session.run(None, feed), seconds)
 

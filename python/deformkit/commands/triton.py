@@ -168,20 +168,25 @@ def _open(
     given = load_inputs(inputs, model.signature)
     if source:
         model.profiles = known_profiles(source, shapes)
-        if not model.profiles and not is_onnx(path):
-            model.profiles = [complete({}, source.inputs)]
-        elif not model.profiles:
-            try:
-                model.profiles = [complete(_exactly(given), source.inputs, default_batch=1)]
-            except InputError:
-                if given:
-                    raise
-        require_fit(source, model.profiles)
+        if not model.profiles:
+            model.profiles = _assumed_profiles(source, given, is_engine=not is_onnx(path))
+            require_fit(source, model.profiles)
         if model.profiles:
             require_room(source, shapes_at(model.profiles[0], "best"))
     if given:
         model.run(_feed(model, given))  # wrong inputs are the user's error, and no doubt about the model
     return model, given
+
+
+def _assumed_profiles(source: ModelFile, given: Arrays, is_engine: bool) -> list[Profile]:
+    if is_engine:
+        return [complete({}, source.inputs)]
+    try:
+        return [complete(_exactly(given), source.inputs, default_batch=1)]
+    except InputError:
+        if given:
+            raise
+        return []
 
 
 def _feed(model: Model, given: Arrays) -> dict[str, np.ndarray]:

@@ -120,8 +120,9 @@ def require_fit(source: ModelFile, profiles: Sequence[Profile]) -> None:
 
 @contextmanager
 def runnable(source: ModelFile, profiles: Sequence[Profile]) -> Iterator[ModelFile]:
-    """`source`, or a temporary file in which its foreign nodes are adopted. `source` is used up."""
+    """`source`, or a temporary file in which its foreign nodes are adopted, once it fits. `source` is used up."""
     if not foreign_nodes(source.model):
+        require_fit(source, profiles)
         yield source
         return
     with _temporary(adopted(source, profiles)[0]) as result:
