@@ -62,34 +62,22 @@ def run_kernel(
 
 
 @dataclass
-class _Gate:
-    """Keeps a node's large constants, which onnxruntime-extensions would copy at each run.
-
-    They pass through a Slice that this gate closes once they have arrived. To read them from the file would miss the
-    initializers that session options replace.
-    """
-
-    positions: list[int]
-    arrays: dict[int, np.ndarray] = field(default_factory=dict)
-
-    def run(self, _: Sequence[np.ndarray]) -> np.ndarray:
-        """The Slice's end."""
-        return np.array([0 if self.arrays else 2**60], np.float32)
-
-
-@dataclass
 class _Call:
     node: CustomNode
     threads: int
     observer: Observer | None
     constants: Constants
-    gate: _Gate
+    large_constants: list[int]  # positions of those that are not worth copying at each run
+    kept: dict[int, np.ndarray] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._dtypes = list(enumerate(dtype.numpy() for dtype in self.node.dtypes))
 
     def run(self, arrays: Sequence[np.ndarray]) -> np.ndarray:
-        kept = self.gate.arrays
-        arrays = [kept.get(position, array) for position, array in enumerate(arrays)]
-        inputs = [a.astype(dtype.numpy(), copy=False) for a, dtype in zip(arrays, self.node.dtypes, strict=True)]
-        self.gate.arrays = {position: inputs[position] for position in self.gate.positions}
+        kept = self.kept
+        inputs = [kept[i] if i in kept else arrays[i].astype(dtype, copy=False) for i, dtype in self._dtypes]
+        if not kept:
+            self.kept = {position: inputs[position] for position in self.large_constants}
         try:
             output = run_kernel(self.node.kernel, inputs, self.threads, self.constants)
         except InputError as error:
@@ -112,7 +100,7 @@ class _Unlisted:
         return self.array
 
 
-_calls: WeakValueDictionary[int, _Call | _Gate] = WeakValueDictionary()  # each lives as long as its session
+_calls: WeakValueDictionary[int, _Call] = WeakValueDictionary()  # each lives as long as its session
 _call_ids = count()
 _libraries: WeakKeyDictionary[ort.SessionOptions, set[str]] = WeakKeyDictionary()
 
@@ -136,11 +124,21 @@ for _count in range(1, max(len(operator.inputs) for operator in OPERATORS.values
     )(_dispatch)
 
 
-def _add_call(tape: ir.tape.Tape, call: _Call | _Gate, inputs: list[ir.Value | None]) -> ir.Value:
-    call_id = next(_call_ids)
-    _calls[call_id] = call
-    results = tape.op_multi_out(f"Call{len(inputs)}", inputs, {"call": call_id}, num_outputs=2, domain=_CALL_DOMAIN)
-    return tape.op("Reshape", results)
+_OPEN, _CLOSED = (_Unlisted(np.array([end], np.int64)) for end in (2**60, 0))
+
+
+@onnx_op(
+    op_type=f"{_CALL_DOMAIN}::Gate",
+    inputs=[PyCustomOpDef.dt_int64],
+    outputs=[PyCustomOpDef.dt_int64],
+    attrs={"call": PyCustomOpDef.dt_int64},
+)
+def _gate(_: np.ndarray, call: int) -> _Unlisted:
+    """The end of the Slice that a call's large constants pass through, which closes once they have arrived.
+
+    To read them from the file would miss the initializers that session options replace.
+    """
+    return _CLOSED if _calls[call].kept else _OPEN
 
 
 def _call_for(node: CustomNode, model: ir.Model, threads: int, observer: Observer | None) -> _Call:
@@ -149,22 +147,24 @@ def _call_for(node: CustomNode, model: ir.Model, threads: int, observer: Observe
     tensors = {i: ir.convenience.get_const_tensor(value) for i, value in fixed.items()}
     sizes = {i: tensor.nbytes for i, tensor in tensors.items() if tensor is not None}
     can_slice = model.opset_imports.get("", 0) >= _SLICE_OPSET
-    gate = _Gate([i for i, size in sizes.items() if can_slice and size >= _KEPT_BYTES])
-    return _Call(node, threads, observer, Constants(sizes), gate)
+    large = [i for i, size in sizes.items() if can_slice and size >= _KEPT_BYTES]
+    return _Call(node, threads, observer, Constants(sizes), large)
 
 
 def _replace_with_call(call: _Call) -> None:
     node, tape, number = call.node.node, ir.tape.Tape(), next(_call_ids)
+    _calls[number] = call
     inputs = [
         tape.op("Cast", [value], {"to": ir.DataType.FLOAT}) if dtype in HALF_TYPES else value
         for value, dtype in zip(node.inputs, call.node.dtypes, strict=True)
     ]
-    if call.gate.positions:
+    if call.large_constants:
         start = tape.op("Constant", [], {"value": ir.tensor(np.zeros(1, np.int64))})
-        end = tape.op("Cast", [_add_call(tape, call.gate, [start])], {"to": ir.DataType.INT64})
-        for position in call.gate.positions:
+        end = tape.op("Gate", [start], {"call": number}, domain=_CALL_DOMAIN)
+        for position in call.large_constants:
             inputs[position] = tape.op("Slice", [inputs[position], start, end])
-    output = _add_call(tape, call, inputs)
+    results = tape.op_multi_out(f"Call{len(inputs)}", inputs, {"call": number}, num_outputs=2, domain=_CALL_DOMAIN)
+    output = tape.op("Reshape", results)
     if node.outputs[0].dtype in HALF_TYPES:
         output = tape.op("Cast", [output], {"to": node.outputs[0].dtype})
     for step, new_node in enumerate(tape.nodes):

@@ -80,16 +80,19 @@ struct ConvWeights {
     const auto at = [&](int64_t channel, int64_t tap) {
       return weight.as<T>() + weight.at(channel, piece.inputs.first, tap / width, tap % width);
     };
+    const bool dense = by_tap ? weight.is_channels_last(inputs) : weight.is_row_major();
     if constexpr (std::is_same_v<T, float>)
-      if (by_tap ? weight.is_channels_last(inputs) : weight.is_row_major())
+      if (dense)
         return matmul.pack_weights(at(channels.first, piece.taps.first), channels.count, piece.depth(), depth, packed);
     const FloatBuffer copy(channels.count * piece.depth());
     for (int64_t column = 0; column < channels.count; ++column)
-      for (int64_t tap = 0; tap < piece.taps.count; ++tap) {
-        const T* from = at(channels.first + column, piece.taps.first + tap);
-        float* to = copy.part() + column * piece.depth() + tap * tap_step;
-        for (int64_t i = 0; i < piece.inputs.count; ++i) to[i * input_step] = float(from[i * weight.strides[1]]);
-      }
+      if (float* to = copy.part() + column * piece.depth(); dense)
+        std::copy_n(at(channels.first + column, piece.taps.first), piece.depth(), to);
+      else
+        for (int64_t tap = 0; tap < piece.taps.count; ++tap, to += tap_step) {
+          const T* from = at(channels.first + column, piece.taps.first + tap);
+          for (int64_t i = 0; i < piece.inputs.count; ++i) to[i * input_step] = float(from[i * weight.strides[1]]);
+        }
     matmul.pack_weights(copy.part(), channels.count, piece.depth(), piece.depth(), packed);
   }
 
@@ -103,6 +106,15 @@ struct ConvWeights {
     });
     return packed;
   }
+
+  // Nothing, if the rows are so few that it is cheaper to pack a few columns at a time and use them at once.
+  template <class T>
+  FloatBuffer packed_for(int64_t rows, dk_constants* constants, const dk_thread_pool& pool) const {
+    constexpr int kInput = 2;
+    if (constants && constants->has(kInput))
+      return constants->laid_out(kInput, {groups, columns, inputs, taps, by_tap}, [&] { return pack_all<T>(pool); });
+    return 3 * rows > columns ? pack_all<T>(pool) : FloatBuffer();
+  }
 };
 
 // The convolution as products of pixels' samples and the weights. A task gathers a tile of rows, one piece at a time,
@@ -114,18 +126,21 @@ struct CpuConv : ConvWeights {
   const Source& source;
   const std::vector<OutputPixel>& pixels;  // one for each row
   const float* const x;                    // channels last
+  const FloatBuffer weights;               // from packed_for
   const std::vector<float> zeros = std::vector<float>(inputs);
-  const int64_t count = std::ssize(pixels), most_rows = std::min(count, kMostRows);
-  const int64_t tiles = 1 + ceil_div(count - most_rows, kRows);
-  const int64_t depth_parts = parts(pieces, groups* tiles);
-  const int64_t column_parts = parts(columns / (4 * kColumns), groups * tiles * depth_parts);
-
-  static int64_t parts(int64_t most, int64_t tasks) {
-    return std::max<int64_t>(1, std::min(most, ceil_div(kTasks, tasks)));
-  }
+  const int64_t count = std::ssize(pixels), most_rows = weights ? std::min(count, kMostRows) : count;
+  const int64_t tiles = tiles_of(most_rows);
+  const int64_t depth_parts = parts(pieces, tiles_of(kMostRows));
+  const int64_t column_parts = parts(columns / (4 * kColumns), depth_parts* tiles);
 
   // The last tile takes in a few rows that would be left over.
+  int64_t tiles_of(int64_t last_rows) const { return 1 + ceil_div(count - std::min(count, last_rows), kRows); }
   Range rows_of(int64_t tile) const { return {tile * kRows, tile + 1 < tiles ? kRows : count - tile * kRows}; }
+
+  // Into how many parts to cut these units, so that a group's `tasks` become kTasks in all.
+  int64_t parts(int64_t units, int64_t tasks) const {
+    return units ? ceil_div(units, std::max<int64_t>(1, units / ceil_div(kTasks, groups * tasks))) : 1;
+  }
 
   // Writes the samples as [depth, rows]. `lines` is room for kLanes rows of one tap.
   DK_VECTORIZED void gather(Range rows, int64_t group, Piece piece, float* lines, float* samples) const {
@@ -163,7 +178,7 @@ struct CpuConv : ConvWeights {
 
   // Adds up the depth's parts of the sums [channels, rows], which lie `pitch` apart, and writes them to the output.
   DK_VECTORIZED void write(Range rows, Range channels, float* sums, int64_t pitch) const {
-    int64_t offsets[kMostRows];
+    std::vector<int64_t> offsets(rows.count);
     bool adjacent = true;
     for (int64_t row = 0; row < rows.count; ++row) {
       offsets[row] = problem.output_offset(pixels[rows.first + row]);
@@ -174,8 +189,12 @@ struct CpuConv : ConvWeights {
     for (int64_t channel = channels.first; channel < channels.end(); ++channel, sums += rows.count) {
       const float bias = problem.bias.present() ? float(problem.bias.as<T>()[channel]) : 0;
       T* output = problem.output.as<T>() + channel * problem.output.strides[1];
-      for (int64_t row = 0; row < rows.count; ++row)
-        output[adjacent ? offsets[0] + row : offsets[row]] = T(problem.activate(sums[row] + bias));
+      const auto result = [&](int64_t row)
+                              __attribute__((always_inline)) { return T(problem.activate(sums[row] + bias)); };
+      if (adjacent)
+        for (int64_t row = 0; row < rows.count; ++row) output[offsets[0] + row] = result(row);
+      else
+        for (int64_t row = 0; row < rows.count; ++row) output[offsets[row]] = result(row);
     }
   }
 
@@ -184,39 +203,30 @@ struct CpuConv : ConvWeights {
   };
 
   // Adds one piece's product to the sums. Without `weights`, it packs a few columns at a time as it goes.
-  void multiply(Range rows, int64_t group, int64_t index, Range block, const FloatBuffer& weights,
-                const Scratch& scratch, float* sums) const {
+  void multiply(Range rows, int64_t group, int64_t index, Range block, const Scratch& scratch, float* sums) const {
     const Piece piece = piece_at(index);
     gather(rows, group, piece, scratch.lines.part(), scratch.samples.part());
+    const float* samples =
+        matmul.pack_samples(scratch.samples.part(), rows.count, piece.depth(), scratch.packed_samples.part());
     const int64_t step = weights ? block.count : kColumns;
     for (int64_t first = block.first; first < block.end(); first += step) {
       const int64_t width = std::min(step, block.end() - first);
       if (!weights) pack<T>({group * columns + first, width}, piece, scratch.packed_weights.part());
       for (int64_t k = 0; k < piece.depth(); k += kSlice) {
         const int64_t length = std::min(kSlice, piece.depth() - k);
-        float* const samples = scratch.packed_samples.part() + (weights ? 0 : k * rows.count);
-        if (first == block.first)
-          matmul.pack_samples(scratch.samples.part() + k * rows.count, rows.count, length, samples);
         const float* slice = weights ? weights.part(group * pieces + index) + k * columns + first * length
                                      : scratch.packed_weights.part() + k * width;
-        matmul.accumulate(samples, slice, sums + (first - block.first) * rows.count, rows.count, width, length);
+        matmul.accumulate(samples + k * rows.count, slice, sums + (first - block.first) * rows.count, rows.count, width,
+                          length);
       }
     }
   }
 
-  void run(dk_constants* constants, const dk_thread_pool& pool) const {
-    constexpr int kWeightInput = 2;
-    const auto pack_weights = [&] { return pack_all<T>(pool); };
-    FloatBuffer weights;
-    if (constants && constants->has(kWeightInput))
-      weights = constants->laid_out(kWeightInput, {groups, columns, inputs, taps, by_tap}, pack_weights);
-    else if (tiles > 1)
-      weights = pack_weights();
-
+  void run(const dk_thread_pool& pool) const {
     const bool split = depth_parts > 1;
     const FloatBuffer partial_sums(columns * most_rows, split ? tiles * groups * depth_parts : 0);
-    const int64_t shares = depth_parts * column_parts,
-                  work = most_rows * depth * (columns + kColumns) / shares / kLanes;
+    const int64_t shares = depth_parts * column_parts;
+    const int64_t work = most_rows * depth * (columns + kColumns) / shares / kLanes;
     parallel_for(pool, tiles * groups * shares, grain_for(work), [&](int64_t begin, int64_t end) {
       const Scratch scratch{FloatBuffer(kLanes * inputs), FloatBuffer(most_rows * largest_piece),
                             FloatBuffer(most_rows * largest_piece),
@@ -229,12 +239,12 @@ struct CpuConv : ConvWeights {
         float* const sums = split ? partial_sums.part(part) + block.first * rows.count : own_sums.part();
         std::fill_n(sums, block.count * rows.count, 0);
         for (int64_t piece = own_pieces.first; piece < own_pieces.end(); ++piece)
-          multiply(rows, group, piece, block, weights, scratch, sums);
+          multiply(rows, group, piece, block, scratch, sums);
         if (!split) write(rows, {group * columns + block.first, block.count}, sums, 0);
       }
     });
     if (!split) return;
-    const int64_t blocks = ceil_div(columns, kColumns), grain = grain_for(4 * kColumns * kRows * depth_parts);
+    const int64_t blocks = ceil_div(columns, kColumns), grain = grain_for(4 * kColumns * most_rows * depth_parts);
     parallel_for(pool, tiles * groups * blocks, grain, [&](int64_t begin, int64_t end) {
       for (int64_t task = begin; task < end; ++task) {
         const Range rows = rows_of(task / blocks / groups), block = share(columns, blocks, task % blocks, kColumns);
@@ -254,7 +264,9 @@ void conv_cpu(const ConvProblem& problem, const Source& source, Selects selects,
     if (const OutputPixel pixel = problem.output_pixel(i); selects(pixel)) pixels.push_back(pixel);
   if (pixels.empty()) return;
   FloatBuffer x_copy;
-  CpuConv<T, Source>{{problem}, source, pixels, channels_last<T>(problem.x, x_copy, pool)}.run(constants, pool);
+  const float* x = channels_last<T>(problem.x, x_copy, pool);
+  const ConvWeights weights{problem};
+  CpuConv<T, Source>{weights, source, pixels, x, weights.packed_for<T>(std::ssize(pixels), constants, pool)}.run(pool);
 }
 
 }  // namespace dk

@@ -11,9 +11,12 @@ using Traits = gebp_traits<float, float>;
 using Source = const_blas_data_mapper<float, Index, ColMajor>;
 using Product = blas_data_mapper<float, Index, ColMajor>;
 
-void pack_samples(const float* samples, int64_t rows, int64_t depth, float* packed) {
-  gemm_pack_lhs<float, Index, Source, Traits::mr, Traits::LhsProgress, Traits::LhsPacket4Packing, ColMajor>()(
-      packed, Source(samples, rows), depth, rows);
+const float* pack_samples(const float* samples, int64_t rows, int64_t depth, float* packed) {
+  if (rows == Traits::mr) return samples;  // one panel
+  for (int64_t k = 0; k < depth; k += Matmul::kSlice)
+    gemm_pack_lhs<float, Index, Source, Traits::mr, Traits::LhsProgress, Traits::LhsPacket4Packing, ColMajor>()(
+        packed + k * rows, Source(samples + k * rows, rows), std::min(Matmul::kSlice, depth - k), rows);
+  return packed;
 }
 
 // A few columns at a time, since the prefetcher follows only a few runs.
@@ -34,21 +37,28 @@ void accumulate(const float* samples, const float* weights, float* product, int6
                                                                       depth, columns, 1);
 }
 
+// In squares of one packet a side, and what they leave in smaller ones. Eigen's squares of 16 are slower than these.
+template <int kSide = std::min<int>(packet_traits<float>::size, 8)>
 void transpose(const float* from, int64_t rows, int64_t columns, int64_t pitch, float* to, int64_t to_pitch) {
-  using Packet = find_best_packet<float, 8>::type;
-  constexpr int kSide = unpacket_traits<Packet>::size;
+  using Packet = typename find_best_packet<float, kSide>::type;
   const int64_t whole_rows = rows - rows % kSide, whole_columns = columns - columns % kSide;
   for (int64_t row = 0; row < whole_rows; row += kSide)
-    for (int64_t column = 0; column < whole_columns; column += kSide) {
-      PacketBlock<Packet, kSide> square;
-      for (int i = 0; i < kSide; ++i) square.packet[i] = ploadu<Packet>(from + (row + i) * pitch + column);
-      ptranspose(square);
-      for (int i = 0; i < kSide; ++i) pstoreu(to + (column + i) * to_pitch + row, square.packet[i]);
-    }
-  for (int64_t row = whole_rows; row < rows; ++row)
-    for (int64_t column = 0; column < whole_columns; ++column) to[column * to_pitch + row] = from[row * pitch + column];
-  for (int64_t column = whole_columns; column < columns; ++column)
-    for (int64_t row = 0; row < rows; ++row) to[column * to_pitch + row] = from[row * pitch + column];
+    for (int64_t column = 0; column < whole_columns; column += kSide)
+      if constexpr (kSide == 1) {
+        to[column * to_pitch + row] = from[row * pitch + column];
+      } else {
+        PacketBlock<Packet, kSide> square;
+        for (int i = 0; i < kSide; ++i) square.packet[i] = ploadu<Packet>(from + (row + i) * pitch + column);
+        ptranspose(square);
+        for (int i = 0; i < kSide; ++i) pstoreu(to + (column + i) * to_pitch + row, square.packet[i]);
+      }
+  if constexpr (kSide > 1) {
+    constexpr auto smaller = transpose<(kSide > 4 ? kSide / 2 : 1)>;
+    if (whole_rows < rows)
+      smaller(from + whole_rows * pitch, rows - whole_rows, whole_columns, pitch, to + whole_rows, to_pitch);
+    if (whole_columns < columns)
+      smaller(from + whole_columns, rows, columns - whole_columns, pitch, to + whole_columns * to_pitch, to_pitch);
+  }
 }
 
 }  // namespace

@@ -8,8 +8,8 @@ namespace dk {
 struct Matmul {
   // Of the depth: the samples of one slice stay in L1 while the weights stream past.
   static constexpr int64_t kSlice = 192;
-  // From one slice [depth, rows] to as many floats, aligned to 64 bytes.
-  void (*pack_samples)(const float* samples, int64_t rows, int64_t depth, float* packed);
+  // From an aligned [depth, rows] to slices that follow one another. They are in `packed`, unless nothing had to move.
+  const float* (*pack_samples)(const float* samples, int64_t rows, int64_t depth, float* packed);
   // From [columns, depth], with rows that are `pitch` apart, to aligned slices that follow one another. Within a slice,
   // any multiple of 16 columns comes before the rest.
   void (*pack_weights)(const float* weights, int64_t columns, int64_t depth, int64_t pitch, float* packed);
