@@ -4,6 +4,7 @@ import argparse
 import platform
 import re
 import timeit
+from collections.abc import Callable
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -31,6 +32,8 @@ CASES = [
     workloads.deform_conv(1, 256, 50, 84, layout="NCHW"),
 ]
 TOLERANCE = 1e-4
+STORED = ("weight", "bias")
+COLUMNS = ["case", "standard graph", "its time", "copies", "Python op", "ratio", "native op", "ratio"]
 
 
 class SampledDCNv4(nn.Module):
@@ -90,18 +93,28 @@ def standard_model(workload: Workload, inputs: list[Tensor], ours: ir.Model) -> 
 
 def with_stored_weights(model: ir.Model, arrays: dict[str, np.ndarray]) -> ir.Model:
     """Makes a convolution's weight and bias initializers, as they are in a real model."""
-    for value in [value for value in model.graph.inputs if value.name in ("weight", "bias")]:
+    for value in [value for value in model.graph.inputs if value.name in STORED]:
         model.graph.inputs.remove(value)
         value.const_value = ir.tensor(arrays[str(value.name)], name=value.name)
         model.graph.register_initializer(value)
     return model
 
 
+def shortest_time(work: Callable[[], object]) -> float:
+    """Of about a second's runs, in milliseconds."""
+    timer = timeit.Timer(work)
+    return 1000 * min(timer.repeat(max(5, round(1 / timer.timeit(1))), 1))
+
+
 def run_and_time(session: ort.InferenceSession, arrays: dict[str, np.ndarray]) -> tuple[np.ndarray, float]:
-    """The output, and the shortest time of about a second's runs."""
     feed = {item.name: arrays[item.name] for item in session.get_inputs()}
-    timer = timeit.Timer(lambda: session.run(None, feed))
-    return session.run(None, feed)[0], 1000 * min(timer.repeat(max(5, round(1 / timer.timeit(1))), 1))
+    return session.run(None, feed)[0], shortest_time(lambda: session.run(None, feed))
+
+
+def copy_time(arrays: list[np.ndarray]) -> float:
+    """The Python op's floor: onnxruntime-extensions copies its activations and its output on one thread."""
+    copies = [(np.empty_like(array), array) for array in arrays]
+    return shortest_time(lambda: [np.copyto(*pair) for pair in copies])
 
 
 def measure(workload: Workload, threads: int, path: Path) -> list[str]:
@@ -118,6 +131,7 @@ def measure(workload: Workload, threads: int, path: Path) -> list[str]:
     ir.save(with_stored_weights(model, feed), path)
     expected, baseline = run_and_time(ort.InferenceSession(standard, options(), ["CPUExecutionProvider"]), feed)
     cells = [workload.name, "DeformConv" if workload.op_type == "DeformConv2d" else "GridSample", f"{baseline:.2f}"]
+    cells.append(f"{copy_time([expected, *(feed[name] for name in feed if name not in STORED)]):.2f}")
     for session in (KernelSession, NativeSession):
         if session is NativeSession and not native_libraries.ONNXRUNTIME.path:
             return [*cells, "not built", ""]
@@ -136,7 +150,7 @@ def main() -> None:
     torch.manual_seed(0)
     named = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     print(f"{named[1] if named else platform.machine()}, onnxruntime {ort.__version__}, threads: {options.threads}\n")
-    print("| case | standard graph | its time | Python op | ratio | native op | ratio |", "| --- " * 7 + "|", sep="\n")
+    print(f"| {' | '.join(COLUMNS)} |", "| --- " * len(COLUMNS) + "|", sep="\n")
     with TemporaryDirectory() as folder:
         for workload in CASES:
             if re.search(options.only, workload.name):

@@ -28,7 +28,7 @@ DTYPES = [torch.float32, torch.bfloat16]
 
 def run_keeping(call, constants):
     pointers = [tensor.data_ptr() for tensor in call.inputs]
-    call.bound.run_cpu(pointers, call.output.tensor.data_ptr(), 2, constants)
+    call.bound.run_cpu(pointers, call.output.tensor.data_ptr(), 7, constants)
     return bits_of(call.output.tensor).clone()
 
 
@@ -39,10 +39,10 @@ def test_every_layout_is_within_the_bounds(case, dtype):
 
 
 @pytest.mark.parametrize("case", CASES, ids=case_id)
-def test_kept_weights_change_no_bit_and_are_not_read_again(case):
+def test_kept_weights_and_more_threads_change_no_bit_and_the_weight_is_not_read_again(case):
     for dtype, layout in product(DTYPES, ["row_major", "channels_last", "sliced"]):
         call, constants = Call(case, case.inputs(dtype), layout), Constants([WEIGHT])
-        expected = bits_of(call.run())
+        expected = bits_of(call.run(threads=1))
         assert run_keeping(call, constants).equal(expected)
         call.inputs[WEIGHT].fill_(torch.nan)
         assert run_keeping(call, constants).equal(expected)

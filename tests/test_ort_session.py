@@ -108,6 +108,19 @@ def test_a_large_weight_is_the_one_that_the_session_has(source, adapter, tmp_pat
         assert copied == [stored.size, 0, 0]
 
 
+@pytest.mark.parametrize("chosen", [None, "1"])
+def test_idle_threads_leave_the_cores_to_python_ops_unless_the_user_chooses(chosen, adapter, tmp_path):
+    key, options = "session.intra_op.allow_spinning", None
+    if chosen:
+        (options := ort.SessionOptions()).add_session_config_entry(key, chosen)
+    used = dynamic_shift_session(tmp_path, options).get_session_options()
+    if chosen or adapter == "python":
+        assert used.get_session_config_entry(key) == (chosen or "0")
+    else:
+        with pytest.raises(RuntimeError):
+            used.get_session_config_entry(key)
+
+
 def test_external_data_must_be_whole_and_in_the_models_folder(tmp_path):
     path = save(deformable_model(), tmp_path / "m.onnx", external_data="m.data", size_threshold_bytes=0)
     proto = onnx.load(path, load_external_data=False)

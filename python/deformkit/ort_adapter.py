@@ -34,6 +34,7 @@ _CALL_DOMAIN = "ai.deformkit.python"
 _FATAL_ONLY = 4
 _SLICE_OPSET = 10  # the first in which a Slice's end is an input
 _KEPT_BYTES = 1 << 19  # a smaller constant is copied in less time than its gate takes
+_SPINNING = "session.intra_op.allow_spinning"
 _NATIVE_PREFIX = "deformkit: "  # starts the messages of libdeformkit_ort.so
 _REMEDIES = {
     "is not a registered function/op": REPLACE_UNKNOWN,
@@ -205,8 +206,18 @@ def read_weights_beside(source: ModelFile, options: ort.SessionOptions) -> None:
     _read_weights_in(source.path.parent.resolve(), options)
 
 
-def _prepare(options: ort.SessionOptions, folder: Path, library: str) -> ort.SessionOptions:
+def _stop_spinning(options: ort.SessionOptions) -> None:
+    """onnxruntime's idle threads would hold the cores that a Python op's own threads need."""
+    try:
+        options.get_session_config_entry(_SPINNING)
+    except RuntimeError:  # the user has not chosen
+        options.add_session_config_entry(_SPINNING, "0")
+
+
+def _prepare(options: ort.SessionOptions, folder: Path, library: str, has_python_ops: bool) -> ort.SessionOptions:
     _read_weights_in(folder, options)
+    if has_python_ops:
+        _stop_spinning(options)
     if library not in _libraries.setdefault(options, set()):  # a second registration is an error
         options.register_custom_ops_library(os.fsencode(library))
         _libraries[options].add(library)
@@ -214,13 +225,13 @@ def _prepare(options: ort.SessionOptions, folder: Path, library: str) -> ort.Ses
 
 
 @lru_cache(64)  # onnxruntime-extensions leaks a kilobyte each time that it is registered, so sessions share these
-def _default_options(folder: Path, library: str) -> ort.SessionOptions:
-    return _prepare(quiet_options(), folder, library)
+def _default_options(folder: Path, library: str, has_python_ops: bool) -> ort.SessionOptions:
+    return _prepare(quiet_options(), folder, library, has_python_ops)
 
 
 def _options_for(source: ModelFile, options: ort.SessionOptions | None, library: str) -> ort.SessionOptions:
-    folder = source.path.parent.resolve()
-    return _default_options(folder, library) if options is None else _prepare(options, folder, library)
+    settings = (source.path.parent.resolve(), library, library == LIBRARY_PATH and bool(source.custom_nodes))
+    return _default_options(*settings) if options is None else _prepare(options, *settings)
 
 
 def _watched(method: Callable[..., Any]) -> Callable[..., Any]:

@@ -127,19 +127,22 @@ struct CpuConv : ConvWeights {
   const std::vector<OutputPixel>& pixels;  // one for each row
   const float* const x;                    // channels last
   const FloatBuffer weights;               // from packed_for
+  const dk_thread_pool& pool;
   const std::vector<float> zeros = std::vector<float>(inputs);
   const int64_t count = std::ssize(pixels), most_rows = weights ? std::min(count, kMostRows) : count;
   const int64_t tiles = tiles_of(most_rows);
-  const int64_t depth_parts = parts(pieces, tiles_of(kMostRows));
-  const int64_t column_parts = parts(columns / (4 * kColumns), depth_parts* tiles);
+  const int64_t depth_parts = parts(pieces, tiles_of(kMostRows), kTasks);
+  // Each of these gathers the same samples, so there are no more than the threads need, if their count is known.
+  const int64_t column_parts =
+      parts(columns / (4 * kColumns), (depth_parts * tiles), pool.parallel_for ? kTasks : pool.threads);
 
   // The last tile takes in a few rows that would be left over.
   int64_t tiles_of(int64_t last_rows) const { return 1 + ceil_div(count - std::min(count, last_rows), kRows); }
   Range rows_of(int64_t tile) const { return {tile * kRows, tile + 1 < tiles ? kRows : count - tile * kRows}; }
 
-  // Into how many parts to cut these units, so that a group's `tasks` become kTasks in all.
-  int64_t parts(int64_t units, int64_t tasks) const {
-    return units ? ceil_div(units, std::max<int64_t>(1, units / ceil_div(kTasks, groups * tasks))) : 1;
+  // Into how many parts to cut these units, so that a group's `tasks` become `wanted` in all.
+  int64_t parts(int64_t units, int64_t tasks, int64_t wanted) const {
+    return units ? ceil_div(units, std::max<int64_t>(1, units / ceil_div(wanted, groups * tasks))) : 1;
   }
 
   // Writes the samples as [depth, rows]. `lines` is room for kLanes rows of one tap.
@@ -178,6 +181,7 @@ struct CpuConv : ConvWeights {
 
   // Adds up the depth's parts of the sums [channels, rows], which lie `pitch` apart, and writes them to the output.
   DK_VECTORIZED void write(Range rows, Range channels, float* sums, int64_t pitch) const {
+    constexpr int64_t kAhead = 8, kLine = sizeof(CacheLine) / sizeof(T);
     std::vector<int64_t> offsets(rows.count);
     bool adjacent = true;
     for (int64_t row = 0; row < rows.count; ++row) {
@@ -189,6 +193,10 @@ struct CpuConv : ConvWeights {
     for (int64_t channel = channels.first; channel < channels.end(); ++channel, sums += rows.count) {
       const float bias = problem.bias.present() ? float(problem.bias.as<T>()[channel]) : 0;
       T* output = problem.output.as<T>() + channel * problem.output.strides[1];
+      // Channels may lie far apart, where the hardware does not look ahead.
+      if (adjacent && channel + kAhead < channels.end())
+        for (int64_t row = 0; row < rows.count + kLine - 1; row += kLine)
+          __builtin_prefetch(output + kAhead * problem.output.strides[1] + offsets[std::min(row, rows.count - 1)], 1);
       const auto result = [&](int64_t row)
                               __attribute__((always_inline)) { return T(problem.activate(sums[row] + bias)); };
       if (adjacent)
@@ -222,7 +230,7 @@ struct CpuConv : ConvWeights {
     }
   }
 
-  void run(const dk_thread_pool& pool) const {
+  void run() const {
     const bool split = depth_parts > 1;
     const FloatBuffer partial_sums(columns * most_rows, split ? tiles * groups * depth_parts : 0);
     const int64_t shares = depth_parts * column_parts;
@@ -266,7 +274,8 @@ void conv_cpu(const ConvProblem& problem, const Source& source, Selects selects,
   FloatBuffer x_copy;
   const float* x = channels_last<T>(problem.x, x_copy, pool);
   const ConvWeights weights{problem};
-  CpuConv<T, Source>{weights, source, pixels, x, weights.packed_for<T>(std::ssize(pixels), constants, pool)}.run(pool);
+  CpuConv<T, Source>{weights, source, pixels, x, weights.packed_for<T>(std::ssize(pixels), constants, pool), pool}
+      .run();
 }
 
 }  // namespace dk

@@ -14,6 +14,10 @@ void check(const Call& call) {
 template <class T>
 void fill_with_zeros(const Tensor& output, const dk_thread_pool& pool) {
   const int64_t channels = output.shape[1], height = output.shape[2], width = output.shape[3];
+  if (output.is_row_major() || output.is_channels_last(channels))
+    return parallel_for(pool, output.size(), grain_for(1), [&](int64_t begin, int64_t end) {
+      std::fill(output.as<T>() + begin, output.as<T>() + end, T{});
+    });
   parallel_for(pool, output.shape[0] * height, grain_for(channels * width), [&](int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; ++row)
       for (int64_t channel = 0; channel < channels; ++channel) {
