@@ -49,7 +49,7 @@ inline Range share(int64_t total, int64_t parts, int64_t index, int64_t unit = 1
 }
 
 // A group's weights are a matrix with a column for each output channel. Its depth runs through the taps and the input
-// channels in the order that they have in memory, and is cut into pieces along the outer of the two.
+// channels in the order that they have in memory, and is cut into pieces.
 struct ConvWeights {
   static constexpr int64_t kSlice = Matmul::kSlice, kPiece = 3 * kSlice;
   const ConvProblem& problem;
@@ -58,42 +58,40 @@ struct ConvWeights {
   const int64_t taps = problem.window.taps(), inputs = problem.group_inputs(), depth = taps * inputs;
   const bool by_tap = problem.weight.strides[1] == 1 && taps > 1;
   const int64_t tap_step = by_tap ? inputs : 1, input_step = by_tap ? 1 : taps;  // along the depth
-  const int64_t units = by_tap ? taps : ceil_div(inputs, kLanes), pieces = std::min(units, ceil_div(depth, kPiece));
-  const int64_t largest_piece =
-      pieces ? std::min(depth, ceil_div(units, pieces) * (by_tap ? inputs : kLanes * taps)) : 0;
+  const int64_t unit = kLanes * input_step, units = ceil_div(depth, unit);
+  const int64_t pieces = std::min(units, ceil_div(depth, kPiece));
+  const int64_t largest_piece = pieces ? std::min(depth, ceil_div(units, pieces) * unit) : 0;
 
-  struct Piece {
-    Range taps, inputs;
+  Range piece_at(int64_t index) const { return share(depth, pieces, index, unit); }
+  int64_t place_in(Range piece, int64_t tap, int64_t input) const {
+    return tap * tap_step + input * input_step - piece.first;
+  }
 
-    int64_t depth() const { return taps.count * inputs.count; }
-  };
-
-  Piece piece_at(int64_t index) const {
-    if (by_tap) return {share(taps, pieces, index), {0, inputs}};
-    return {{0, taps}, share(inputs, pieces, index, kLanes)};
+  // The input channels that a piece has for this tap.
+  Range inputs_in(Range piece, int64_t tap) const {
+    const auto at = [&](int64_t k) { return by_tap ? std::clamp<int64_t>(k - tap * inputs, 0, inputs) : k / taps; };
+    return {at(piece.first), at(piece.end()) - at(piece.first)};
   }
 
   template <class T>
-  void pack(Range channels, Piece piece, float* packed) const {
+  void pack(Range channels, Range piece, float* packed) const {
     const Tensor& weight = problem.weight;
-    const int64_t width = problem.window.kernel.w;
-    const auto at = [&](int64_t channel, int64_t tap) {
-      return weight.as<T>() + weight.at(channel, piece.inputs.first, tap / width, tap % width);
-    };
+    const T* const first = weight.as<T>() + channels.first * weight.strides[0];
     const bool dense = by_tap ? weight.is_channels_last(inputs) : weight.is_row_major();
     if constexpr (std::is_same_v<T, float>)
-      if (dense)
-        return matmul.pack_weights(at(channels.first, piece.taps.first), channels.count, piece.depth(), depth, packed);
-    const FloatBuffer copy(channels.count * piece.depth());
-    for (int64_t column = 0; column < channels.count; ++column)
-      if (float* to = copy.part() + column * piece.depth(); dense)
-        std::copy_n(at(channels.first + column, piece.taps.first), piece.depth(), to);
+      if (dense) return matmul.pack_weights(first + piece.first, channels.count, piece.count, depth, packed);
+    const FloatBuffer copy(channels.count * piece.count);
+    for (int64_t column = 0, width = problem.window.kernel.w; column < channels.count; ++column)
+      if (float* to = copy.part() + column * piece.count; dense)
+        std::copy_n(first + column * depth + piece.first, piece.count, to);
       else
-        for (int64_t tap = 0; tap < piece.taps.count; ++tap, to += tap_step) {
-          const T* from = at(channels.first + column, piece.taps.first + tap);
-          for (int64_t i = 0; i < piece.inputs.count; ++i) to[i * input_step] = float(from[i * weight.strides[1]]);
+        for (int64_t tap = 0; tap < taps; ++tap) {
+          const T* from = first + weight.at(column, 0, tap / width, tap % width);
+          const Range run = inputs_in(piece, tap);
+          for (int64_t i = run.first; i < run.end(); ++i)
+            to[place_in(piece, tap, i)] = float(from[i * weight.strides[1]]);
         }
-    matmul.pack_weights(copy.part(), channels.count, piece.depth(), piece.depth(), packed);
+    matmul.pack_weights(copy.part(), channels.count, piece.count, piece.count, packed);
   }
 
   // A part for each group and piece.
@@ -146,16 +144,18 @@ struct CpuConv : ConvWeights {
   }
 
   // Writes the samples as [depth, rows]. `lines` is room for kLanes rows of one tap.
-  DK_VECTORIZED void gather(Range rows, int64_t group, Piece piece, float* lines, float* samples) const {
+  DK_VECTORIZED void gather(Range rows, int64_t group, Range piece, float* lines, float* samples) const {
     const int channels = int(problem.x.shape[1]), per_offset = channels / problem.offset_groups;
-    const int first = int(group * inputs + piece.inputs.first), length = int(piece.inputs.count);
     for (int row = 0; row < rows.count; row += kLanes) {
       const int lanes = std::min(kLanes, int(rows.count - row));
       const OutputPixel* const batch = &pixels[rows.first + row];
       Lanes<OutputPixel> places{};
       for (int lane = 0; lane < lanes; ++lane) places.set(lane, batch[lane]);
       Points moved{};
-      for (int tap = int(piece.taps.first); tap < piece.taps.end(); ++tap) {
+      for (int tap = 0; tap < taps; ++tap) {
+        const Range wanted = inputs_in(piece, tap);
+        const int first = int(group * inputs + wanted.first), length = int(wanted.count);
+        if (length == 0) continue;
         for (int done = 0, run; done < length; done += run) {
           const int channel = first + done, point = channel / per_offset * int(taps) + tap;
           run = std::min(length - done, per_offset - channel % per_offset);
@@ -173,7 +173,7 @@ struct CpuConv : ConvWeights {
           for (int lane = 0; lane < lanes; ++lane)
             sum_windows<Source::kCorners>(&windows, 1, lane, run, lines + lane * length + done);
         }
-        float* const to = samples + (tap - piece.taps.first) * tap_step * rows.count + row;
+        float* const to = samples + place_in(piece, tap, wanted.first) * rows.count + row;
         matmul.transpose(lines, lanes, length, length, to, input_step * rows.count);
       }
     }
@@ -212,16 +212,16 @@ struct CpuConv : ConvWeights {
 
   // Adds one piece's product to the sums. Without `weights`, it packs a few columns at a time as it goes.
   void multiply(Range rows, int64_t group, int64_t index, Range block, const Scratch& scratch, float* sums) const {
-    const Piece piece = piece_at(index);
+    const Range piece = piece_at(index);
     gather(rows, group, piece, scratch.lines.part(), scratch.samples.part());
     const float* samples =
-        matmul.pack_samples(scratch.samples.part(), rows.count, piece.depth(), scratch.packed_samples.part());
+        matmul.pack_samples(scratch.samples.part(), rows.count, piece.count, scratch.packed_samples.part());
     const int64_t step = weights ? block.count : kColumns;
     for (int64_t first = block.first; first < block.end(); first += step) {
       const int64_t width = std::min(step, block.end() - first);
       if (!weights) pack<T>({group * columns + first, width}, piece, scratch.packed_weights.part());
-      for (int64_t k = 0; k < piece.depth(); k += kSlice) {
-        const int64_t length = std::min(kSlice, piece.depth() - k);
+      for (int64_t k = 0; k < piece.count; k += kSlice) {
+        const int64_t length = std::min(kSlice, piece.count - k);
         const float* slice = weights ? weights.part(group * pieces + index) + k * columns + first * length
                                      : scratch.packed_weights.part() + k * width;
         matmul.accumulate(samples + k * rows.count, slice, sums + (first - block.first) * rows.count, rows.count, width,
