@@ -6,9 +6,19 @@ import math
 import pytest
 import torch
 
-from cases import BASIC_CASES, CASES, CASES_BY_ID, assert_accurate, case_id, measure_errors
+from cases import BASIC_CASES, CASES, CASES_BY_ID, assert_accurate, attention, case_id, measure_errors
 from deformkit.operators import OPERATORS
-from kernel_calls import POISON, PRECISIONS, Call, assert_none, failures_of, precisions, reference_failures, tactics
+from kernel_calls import (
+    POISON,
+    PRECISIONS,
+    Call,
+    assert_none,
+    failures_of,
+    moved,
+    precisions,
+    reference_failures,
+    tactics,
+)
 from random_cases import wide_cases
 
 
@@ -22,6 +32,17 @@ def typed_cases(cases, names=None):
 @pytest.mark.parametrize(("case", "dtype", "coordinate_dtype"), list(typed_cases(CASES)))
 def test_kernel_matches_reference(case, dtype, coordinate_dtype, device):
     assert_none(reference_failures(case, dtype, coordinate_dtype, device))
+
+
+def test_position_just_short_of_a_pixel_on_a_very_wide_level(device):
+    """There a float is coarse enough to round it up to that pixel."""
+    case = next(attention("30000_wide", 1, 100, 1, 32, [(1, 30000)], 1))
+    *tables, locations, weights = case.inputs()
+    candidates = torch.linspace(0.6, 0.9, 1_000_000)
+    just_short = candidates[(candidates.double() * 30000 - 0.5) % 1 > 0.999]
+    locations[0, :, 0, 0] = torch.stack([just_short[:100], torch.full((100,), 0.5)], 1)
+    inputs = moved([*tables, locations, weights], device)
+    assert_none(failures_of(case, inputs, case.expected(inputs)))
 
 
 @pytest.mark.parametrize(

@@ -16,10 +16,12 @@ struct AxisPosition {
 // wide planes. A position that is not finite lands outside every plane.
 DK_INLINE AxisPosition split_position(float value, float scale, float shift, int origin) {
   constexpr float kFar = 2e9f;
-  const float whole = floorf(fmaf(value, scale, shift));
+  // Rounding up to the next pixel would leave a negative fraction.
 #ifdef __CUDA_ARCH__
+  const float whole = floorf(__fmaf_rd(value, scale, shift));
   const int bounded = __float2int_rz(fmaxf(whole, -kFar));
 #else
+  const float rounded = floorf(fmaf(value, scale, shift)), whole = rounded - (fmaf(value, scale, shift - rounded) < 0);
   const int bounded = int(whole > -kFar && whole < kFar ? whole : -kFar);
 #endif
   return {int(unsigned(bounded) + unsigned(origin)), fmaf(value, scale, shift - whole)};
