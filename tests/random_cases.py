@@ -227,6 +227,7 @@ MODEL_LIKE_CASES = [
 MANY_TILES_CASES = [
     cases.dcnv4("many_tiles", (9, 33, 35, 128), 4),
     attention("many_tiles", (5, None, 8, 32), LEVELS, 4),
+    attention("many_tiles_tall", (4, None, 8, 32), [(120, 14), (60, 7), (30, 4)], 4),
     attention("many_tiles_one_level", (8, None, 8, 32), [(48, 56)], 1),
     cases.deform_conv("many_tiles", (3, 64, 77, 79), 64, (1, 2), padding=0),
     cases.masked_conv("many_tiles", (3, 64, 77, 79), 64, (1, 2), padding=0, density=0.98),

@@ -5,10 +5,11 @@ import math
 import pytest
 import torch
 
+import cases
 from cases import FLOAT_DTYPES, assert_accurate, case_id
 from deformkit.operators import OPERATORS
 from kernel_calls import Call, assert_none, failures_of, moved, tactics
-from random_cases import MODEL_LIKE_CASES
+from random_cases import MODEL_LIKE_CASES, attention
 
 NAMES = ("dcnv4-model_16", "dcnv4-model_32", "dcnv4-model_5x5_32", "msda-model_32", "msda-model_five_levels")
 each_case = pytest.mark.parametrize("case", [case for case in MODEL_LIKE_CASES if case.id in NAMES], ids=case_id)
@@ -58,3 +59,23 @@ def test_result_that_fits_float16_is_accurate(case, value_scale, factors, device
     expected = case.expected(inputs)
     assert expected.half().isfinite().all()
     assert_none(failures_of(case, inputs, expected))
+
+
+PYRAMID = [(150, 40), (75, 20), (38, 10), (19, 5)]
+STRIP_CASES = [
+    attention("tall_pyramid", (6, None, 8, 32), PYRAMID, 4),
+    attention("tall_pyramid", (3, None, 6, 96), PYRAMID[:3], 8, packed=True),
+    attention("tall_pyramid_referenced", (5, None, 3, 32), PYRAMID, 3, reference=(4, 2)),
+    # A level taller than the largest moves further than its ring holds, and a wider one gives a region many queries.
+    attention("unrelated_levels", (6, None, 8, 32), [(60, 60), (900, 3), (2, 1500)], 4),
+    # Its points lie anywhere, so most are too far from their window for a float to place them from there.
+    next(cases.attention("distant_points", 2, None, 2, 32, [(3, 30000)], 4)),
+]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", STRIP_CASES, ids=case_id)
+@pytest.mark.parametrize("dtype", FLOAT_DTYPES, ids=str)
+def test_encoder_whose_windows_slide_down_strips(case, dtype):
+    inputs = moved(case.inputs(dtype, torch.float32), "cuda")
+    assert_none(failures_of(case, inputs, case.expected(inputs)))

@@ -13,6 +13,10 @@ __device__ __forceinline__ void copy_vector_async(void* to, const void* from, bo
                                                       real);
 }
 
+__device__ __forceinline__ void prefetch_line(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 // Asks L2 for a run of whole vectors, on Hopper and later.
 __device__ __forceinline__ void prefetch_vectors(const void* first, unsigned bytes) {
 #if __CUDA_ARCH__ >= 900

@@ -8,6 +8,7 @@
 #include <cute/arch/copy_sm90_tma.hpp>
 
 #include "core/async_copy.cuh"
+#include "core/barrier.cuh"
 #include "core/divisor.h"
 
 namespace dk {
@@ -40,12 +41,6 @@ class BoxCopy {
 #endif
   }
 
-  __device__ __forceinline__ static void wait_for_bulk(uint64_t* arrived, unsigned parity) {
-#if __CUDA_ARCH__ >= 900
-    while (!cuda::ptx::mbarrier_try_wait_parity(arrived, parity)) continue;
-#endif
-  }
-
   // The whole block calls this. `to` is a multiple of 128.
   __device__ __forceinline__ void start(char* to, int image, Pair corner, unsigned first_byte,
                                         uint64_t* arrived) const {
@@ -74,7 +69,7 @@ class BoxCopy {
 
   __device__ __forceinline__ static void wait(uint64_t* arrived) {
 #if __CUDA_ARCH__ >= 900
-    if (threadIdx.x == 0) wait_for_bulk(arrived, 0);
+    if (threadIdx.x == 0) wait_for_phase(arrived, 0);
 #else
     __pipeline_commit();
     __pipeline_wait_prior(0);

@@ -37,6 +37,12 @@ __device__ __forceinline__ const char* opaque(const char* address) {
   return address;
 }
 
+// In one instruction. The compiler would widen the pitch outside a loop, and then multiply 64 bits within it.
+__device__ __forceinline__ const char* pixel_at(const char* first, unsigned pixel, unsigned pitch) {
+  asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(first) : "r"(pixel), "r"(pitch));
+  return first;
+}
+
 // Keeps a value in a register, where the assembler would work it out again in every pass of a loop. The whole warp
 // calls this.
 template <class Value>
@@ -46,6 +52,11 @@ __device__ __forceinline__ Value pinned(Value value) {
   for (unsigned& word : words.values) word = __shfl_xor_sync(~0u, word, 0);
   return as_bits<Value>(words);
 }
+
+// Tells the compiler that a value is the same in all lanes, so that it need not allow for divergence.
+__device__ __forceinline__ int uniform(int value) { return __shfl_sync(~0u, value, 0); }
+
+__device__ __forceinline__ unsigned warp_index() { return uniform(threadIdx.x / 32); }
 
 // Shared memory by its own 32-bit addresses, which leave the compiler no base to add.
 __device__ __forceinline__ unsigned shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
@@ -62,6 +73,24 @@ __device__ __forceinline__ Value shuffle(const Value& value, int lane) {
 #pragma unroll
   for (unsigned& word : words.values) word = __shfl_sync(~0u, word, lane, kLanes);
   return as_bits<Value>(words);
+}
+
+// Gives each of kLanes neighbouring lanes the same result.
+template <int kLanes, class Combine>
+__device__ __forceinline__ float across_lanes(float value, Combine combine) {
+#pragma unroll
+  for (int step = 1; step < kLanes; step *= 2) value = combine(value, __shfl_xor_sync(~0u, value, step));
+  return value;
+}
+
+template <int kLanes>
+__device__ __forceinline__ float lanes_max(float value) {
+  return across_lanes<kLanes>(value, [](float a, float b) { return fmaxf(a, b); });
+}
+
+// Or at it. The value is positive and normal.
+__device__ __forceinline__ float power_of_two_below(float value) {
+  return __uint_as_float(__float_as_uint(value) & 0x7f800000);
 }
 
 template <class T, int N>

@@ -150,11 +150,8 @@ class SampleGatherer {
 #pragma unroll
       for (unsigned one : bits) largest = fmaxf(largest, fabsf(reader.modulation(one)));
     }
-#pragma unroll
-    for (int step = 1; step < kRowThreads; step *= 2) largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, step));
     constexpr float kRoundingRoom = 2.008f;
-    constexpr int kExponentBits = 0x7f800000;
-    return __int_as_float(__float_as_int(fminf(fmaxf(largest * kRoundingRoom, 0x1p-100f), 0x1p100f)) & kExponentBits);
+    return power_of_two_below(fminf(fmaxf(lanes_max<kRowThreads>(largest) * kRoundingRoom, 0x1p-100f), 0x1p100f));
   }
 };
 

@@ -84,7 +84,7 @@ struct TileChoices {
     static_assert(kCount <= kConvThreads / 32);
     __shared__ Schedule schedules[kCount];
     __shared__ float cycles[kCount];
-    if (const int own = __shfl_sync(~0u, threadIdx.x / 32, 0); own < kCount) {
+    if (const int own = warp_index(); own < kCount) {
       const Schedule schedule = tilings[own].schedule(rows);
       const float own_cycles = float(tilings[own].cycles(schedule));
       if (threadIdx.x % 32 == 0) schedules[own] = schedule, cycles[own] = own_cycles;

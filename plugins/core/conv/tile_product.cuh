@@ -50,7 +50,7 @@ class TileProduct {
   using TileShape = cute::Shape<cute::Int<kRows>, cute::Int<kColumns>>;
   decltype(cute::partition_fragment_C(Mma{}, TileShape{})) sums_;
   // Shuffled so that the compiler knows it is uniform, and keeps the descriptors in uniform registers.
-  const unsigned warpgroup_ = __shfl_sync(~0u, threadIdx.x / 128, 0);
+  const unsigned warpgroup_ = uniform(threadIdx.x / 128);
 
  public:
   __device__ __forceinline__ TileProduct() { cute::clear(sums_); }

@@ -62,7 +62,7 @@ class WeightCopier {
   // The caller waits for the threads' own copies.
   __device__ __forceinline__ void wait(int stage) const {
     if (!uses_bulk()) return;
-    BoxCopy::wait_for_bulk(arrivals_.barriers + stage, arrivals_.parities >> stage & 1);
+    wait_for_phase(arrivals_.barriers + stage, arrivals_.parities >> stage & 1);
     arrivals_.parities ^= 1 << stage;
   }
 

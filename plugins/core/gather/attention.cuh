@@ -36,6 +36,19 @@ struct AttentionGeometry {
            is_aligned(problem.positions, 2 * kAttentionRun) && is_aligned(problem.weights, kAttentionRun);
   }
 
+  // Whether the levels lie within the values and have as many pixels. A whole warp calls this.
+  __device__ __forceinline__ bool table_fits(const GatherProblem& problem) const {
+    const unsigned too_many = problem.pixels + 1;
+    unsigned total = 0;
+#pragma unroll 1
+    for (int level = threadIdx.x % 32; level < frames.levels.count; level += 32) {
+      const int64_t area = frames.levels.area_within(level, problem.pixels);
+      total = area < 0 ? too_many : min(total + unsigned(area), too_many);
+    }
+    return (int64_t{__reduce_add_sync(~0u, total >> 16)} << 16) + __reduce_add_sync(~0u, total & 0xffff) ==
+           problem.pixels;
+  }
+
   __device__ __forceinline__ PointLevel level_of(int point) const {
     if (equal_counts) return {level_points.quotient(point), level_points.value};
     int level = 0, first = 0, end;

@@ -3,22 +3,29 @@
 // them in turn.
 //
 // On the device, a Geometry has frame() and also:
-//   bool arrange(int rank, Query& query) const;  // the query to work on at this rank; false if the tables are wrong
 //   static constexpr bool kOnePlane;             // all points sample planes of one width
+//   bool queries_are_pixels;                     // and so sample their own surroundings
+//   void arrange(int rank, Query& query) const;  // for those, the query to work on at this rank
+//   bool table_fits(const GatherProblem&) const; // called by a whole warp, before the points' planes are trusted
 #pragma once
 
 #include <algorithm>
 
 #include "core/divisor.h"
 #include "core/gather/runs.cuh"
+#include "core/gather/tap_list.cuh"
 #include "core/launch.cuh"
 
 namespace dk {
 
 constexpr int kGatherThreads = 320, kGatherBlocks = 2;  // 96 registers, enough to read three points ahead
 
+// Otherwise a round has too few points to pay for a TapList, and they go by shuffle.
+template <int kLanes, int kRun>
+constexpr bool kListsTaps = kLanes * kRun > 8;
+
 struct alignas(16) Query {
-  unsigned image, index;  // both count from the launch's first image
+  unsigned image, index;  // the latter within the image
   Pair origin;
 };
 
@@ -47,48 +54,72 @@ __global__ void __launch_bounds__(kGatherThreads, kGatherBlocks)
   const bool has_channels = group < problem.groups && channel < problem.channels;
   group = min(group, problem.groups - 1);  // idle lanes still place points and shuffle
   const unsigned byte = (group * problem.channels + min(channel, problem.channels - kVector)) * sizeof(T);
-  const unsigned pitch = problem.groups * problem.channels * sizeof(T);
+  const unsigned pitch = pixel_bytes<T>(problem);
   int slot = team >> plan.slab_teams_log2;
   wait_for_previous_kernel();
-  bool valid = true;
-  for (int i = threadIdx.x; i < count; i += blockDim.x) {
+  const auto query_at = [&](int slot) {
     int image, rank;
-    plan.queries(image, rank, first + i);
-    Query query{unsigned(image), unsigned(rank), {}};
-    valid = geometry.arrange(rank, query);
-    query.index += image * problem.queries;
-    tile_queries[i] = query;
+    plan.queries(image, rank, first + slot);
+    return Query{unsigned(image), unsigned(rank), {}};
+  };
+  // A decoder's kernel is short, so it does not wait for the table before it asks for its points.
+  const int runs = problem.points / kRun;
+  bool is_checked = geometry.queries_are_pixels || runs == 0, valid = !is_checked || geometry.table_fits(problem);
+  if (geometry.queries_are_pixels) {
+    for (int i = threadIdx.x; i < count; i += blockDim.x) {
+      Query query = query_at(i);
+      if (valid) geometry.arrange(query.index, query);
+      tile_queries[i] = query;
+    }
+    __syncthreads();
   }
-  valid = __syncthreads_and(valid);
-  const int runs = valid ? problem.points / kRun : 0;
 
 #pragma unroll 1
   for (; __any_sync(~0u, slot < count); slot += blockDim.x / kLanes >> plan.slab_teams_log2) {
-    const Query query = tile_queries[min(slot, count - 1)];
+    Query query = geometry.queries_are_pixels ? tile_queries[min(slot, count - 1)] : query_at(min(slot, count - 1));
+    query.index += query.image * problem.queries;
     const char* plane = opaque(static_cast<const char*>(problem.values) + query.image * problem.image_bytes + byte);
     float sums[kVector] = {};
     for_each_round<T, kLanes, kRun, (kRun > 1 ? 8 : 1), false>(
         problem, query.index, group, runs,
-        [&](int point) { return geometry.template frame<T>(problem, query.index, point); },
+        [&](int point) {
+          const auto frame = geometry.template frame<T>(problem, query.index, point);
+          if (!is_checked) valid = geometry.table_fits(problem), is_checked = true;
+          return frame;
+        },
         [&](int runs_done, int, const auto& frame, const auto& xy, const auto& weights) {
-          const int runs_left = runs - runs_done;
+          if (!valid) return;
+          const int taken = min(runs - runs_done, kLanes);
           LaneTap own[kRun];
 #pragma unroll
           for (int i = 0; i < kRun; ++i)
             own[i] = LaneTap::of(frame.place(query.origin, xy[2 * i], xy[2 * i + 1]), weights[i]);
-          const auto add = [&](int from) {
-            const int width = Geometry::kOnePlane ? frame.width() : shuffle<kLanes>(frame.width(), from);
+          if constexpr (kListsTaps<kLanes, kRun>) {
+            using List = TapList<T, kVector>;
+            const int capacity = min(runs, kLanes) * kRun;
+            const List list(reinterpret_cast<char*>(tile_queries + plan.tile) + team * List::bytes(capacity), capacity);
+            // Slabs take the levels in opposite orders, so that some read the large ones from memory while others read
+            // from L2.
+            const int place = slab % 2 ? lane : taken - 1 - lane;
+            __syncwarp();
+            if (lane < taken)
 #pragma unroll
-            for (const LaneTap& tap : own) tap.template from_lane<kLanes>(from).add_to(sums, plane, pitch, width);
-          };
-          if (kRun == 1 && runs_left >= kLanes) {
-#pragma unroll
-            for (int from = 0; from < kLanes; ++from) add(from);
+              for (int i = 0; i < kRun; ++i) list.put(place * kRun + i, own[i], frame.width());
+            __syncwarp();
+            list.add_to(sums, taken * kRun, plane, pitch);
           } else {
-            // Slabs start at different levels, so that some read the large ones from memory while others read from L2.
-            const int count = min(runs_left, kLanes), start = Geometry::kOnePlane ? 0 : min(slab % kLanes, count);
+            const auto add = [&](int from) {
+              const int width = Geometry::kOnePlane ? frame.width() : shuffle<kLanes>(frame.width(), from);
+#pragma unroll
+              for (const LaneTap& tap : own) tap.template from_lane<kLanes>(from).add_to(sums, plane, pitch, width);
+            };
+            if (kRun == 1 && taken == kLanes) {
+#pragma unroll
+              for (int from = 0; from < kLanes; ++from) add(from);
+            } else {
 #pragma unroll 1
-            for (int from = start; from < start + count; ++from) add(from < count ? from : from - count);
+              for (int from = 0; from < taken; ++from) add(from);
+            }
           }
         });
     if (has_channels && slot < count)
@@ -97,25 +128,25 @@ __global__ void __launch_bounds__(kGatherThreads, kGatherBlocks)
   }
 }
 
-// `queries_are_pixels` says that neighbouring queries are likely to sample neighbouring pixels.
 template <class T, int kVector, int kLanes, int kRun, class Geometry>
-void launch_gather(const GatherProblem& problem, const Geometry& geometry, bool queries_are_pixels,
-                   const Launch& launch) {
+void launch_gather(const GatherProblem& problem, const Geometry& geometry, const Launch& launch) {
   const int group_teams = ceil_div(problem.channels, kVector * kLanes), teams = problem.groups * group_teams;
   int slab_teams_log2 = 0;
   while (kLanes << slab_teams_log2 < 8 && 1 << slab_teams_log2 < teams) ++slab_teams_log2;
   const int slabs = ceil_div(teams, 1 << slab_teams_log2), query_lanes = kLanes << slab_teams_log2;
 
   // Large tiles share more samples. They are sized so that their last wave fills the GPU too.
-  constexpr int kMostPasses[kGatherTactics] = {1, 3, 8};
+  constexpr int kMostPasses[kTileTactics] = {1, 3, 8};
   const int64_t rows = problem.images * problem.queries, wave_blocks = current_device().processors * kGatherBlocks;
   const int64_t all_passes = ceil_div(rows * slabs * query_lanes, wave_blocks * kGatherThreads);
-  const int by_rule = queries_are_pixels && all_passes > 1 ? 2 : 1;
-  const int most_passes = kMostPasses[(launch.tactic ? launch.tactic : by_rule) - 1];
-  const int threads = most_passes == 1 ? 128 : kGatherThreads;
+  const int by_rule = geometry.queries_are_pixels && all_passes > 1 ? 2 : 1;
+  const int most_passes = kMostPasses[(launch.tactic && launch.tactic <= kTileTactics ? launch.tactic : by_rule) - 1];
   const int64_t tiles = std::max<int64_t>(ceil_div(all_passes, most_passes) * wave_blocks / slabs, 1);
-  const int pass = threads / query_lanes,
-            tile = int(std::clamp<int64_t>(ceil_div(rows, tiles), pass, pass * most_passes));
+  const int tile = int(std::min<int64_t>(ceil_div(rows, tiles), kGatherThreads / query_lanes * most_passes));
+  const int threads = std::min(kGatherThreads, round_up(tile * query_lanes, 32));
+  const int team_bytes =
+      kListsTaps<kLanes, kRun> ? TapList<T, kVector>::bytes(std::min(problem.points, kLanes * kRun)) : 0;
+  const size_t shared_bytes = tile * sizeof(Query) + threads / kLanes * team_bytes;
   const GatherPlan plan{tile, slab_teams_log2, Divisor(slabs), Divisor(group_teams), Divisor(problem.queries)};
 
   // The kernel numbers queries in 32 bits, so a larger batch goes in parts.
@@ -123,15 +154,14 @@ void launch_gather(const GatherProblem& problem, const Geometry& geometry, bool 
   for (int64_t first = 0; first < problem.images; first += part_images) {
     const GatherProblem part = problem.part(first, std::min(part_images, problem.images - first));
     launch_kernel(gather_kernel<T, kVector, kLanes, kRun, Geometry>,
-                  {ceil_div(part.images * part.queries, tile) * slabs, threads, tile * sizeof(Query)}, launch.stream,
-                  part, geometry, plan);
+                  {ceil_div(part.images * part.queries, tile) * slabs, threads, shared_bytes}, launch.stream, part,
+                  geometry, plan);
   }
 }
 
 // With a kRun above one, the caller has checked that runs are aligned and that each shares one frame.
 template <int kRun, class Geometry>
-void gather_cuda(const GatherProblem& problem, const Geometry& geometry, bool queries_are_pixels,
-                 const Launch& launch) {
+void gather_cuda(const GatherProblem& problem, const Geometry& geometry, const Launch& launch) {
   if (problem.pixels == 0) {
     const int64_t elements = problem.images * problem.queries * problem.groups * problem.channels;
     return check_cuda(cudaMemsetAsync(problem.output, 0, elements * element_size(problem.dtype), launch.stream));
@@ -152,7 +182,7 @@ void gather_cuda(const GatherProblem& problem, const Geometry& geometry, bool qu
     } else if (problem.aligned && problem.channels % kHalf == 0) {
       run = launch_gather<T, kHalf, 8, kRun, Geometry>;
     }
-    run(problem, geometry, queries_are_pixels, launch);
+    run(problem, geometry, launch);
   });
 }
 

@@ -42,7 +42,7 @@ struct GatherProblem {
   const void* values;  // [images, pixels, groups, channels]
   void* output;        // [images, queries, groups, channels]
   int dtype;
-  bool aligned, softmax;
+  bool aligned, softmax, is_packed = false;
   int64_t images;
   int pixels, queries, groups, channels, points;
   int64_t image_bytes;            // of the values
@@ -79,10 +79,21 @@ struct GatherProblem {
   void read_packed(const Tensor& packed, int64_t per_query) {
     positions = {packed, 0, per_query, 3 * points};
     weights = {packed, 2 * points, per_query, 3 * points};
+    is_packed = true;
   }
 };
 
-constexpr int kGatherTactics = 3;
+template <class T>
+DK_INLINE unsigned pixel_bytes(const GatherProblem& problem) {
+  return problem.groups * problem.channels * sizeof(T);
+}
+
+// The first tactics are sizes of tile. The last samples from shared memory where it can, and otherwise goes by rule.
+constexpr int kTileTactics = 3, kGatherTactics = kTileTactics + 1;
+
+inline bool asks_for_staging(const Launch& launch, bool by_rule) {
+  return launch.tactic ? launch.tactic > kTileTactics : by_rule;
+}
 
 // Keeps the bytes of one query within 32 bits.
 constexpr int64_t kMaxGatherExtent = 1 << 28;

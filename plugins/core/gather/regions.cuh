@@ -1,6 +1,11 @@
 // Cuts an encoder's image into regions. A region has its queries from every level, and a window of every level. Only
 // the device can read the levels' shapes, so it makes the choice.
+//
+// A block takes a run of regions down a strip. It keeps each level in a ring of rows, with room for two neighbouring
+// windows, so that the next region's new rows can arrive while this one's queries run.
 #pragma once
+
+#include <cub/warp/warp_scan.cuh>
 
 #include "core/divisor.h"
 #include "core/gather/attention.h"
@@ -10,48 +15,107 @@ namespace dk {
 
 constexpr int kMaxStagedLevels = 8, kMinRegionSide = 4;
 constexpr int kRegionMargin = 8;  // pixels of each level, on each side
+constexpr int kLeastRingPixels = (2 * kMinRegionSide + 2 * kRegionMargin) * (kMinRegionSide + 2 * kRegionMargin);
+
+struct RingWindow : StagedWindow {
+  unsigned ring_bytes, corner_byte;  // the latter within the ring
+
+  __device__ __forceinline__ uint2 bases() const { return {corner_byte, first_byte}; }
+  // Of less than twice the ring's size.
+  __device__ __forceinline__ unsigned wrapped(unsigned byte) const { return min(byte, byte - ring_bytes); }
+};
 
 // One level's part of a region.
 struct alignas(16) RegionLevel {
-  StagedWindow window;
-  Pair plane;
-  int image, first_pixel;
-  Pair corner;                // the window's, as integers
-  float inverse_row_vectors;  // of the window
-  int rows_at_once;           // that the block's threads cover
-  int first_query, width;     // of the region's queries
-  int first_slot;             // numbers them across the levels
+  RingWindow window;  // its first byte counts from the first level's
+  Pair corner;        // the window's, as integers
+  struct alignas(16) {
+    int first_slot;  // slots number them across the levels
+    int first, width, plane_width;
+  } queries;
+  struct {
+    int first_slot;
+    int kept;  // rows at the window's top that the previous region has staged
+  } new_rows;
+  int first_pixel, plane_height;
+
+  __device__ __forceinline__ Pair plane() const { return {plane_height, queries.plane_width}; }
+};
+
+struct Region {
+  // The entry after the last level has the counts of queries and of new rows as its first slots.
+  RegionLevel levels[kMaxStagedLevels + 1];
+  int image, slice;  // the former is -1 after the block's last region
+  bool slides;       // its new rows leave the previous region's windows whole
+
+  __device__ __forceinline__ unsigned lane_byte() const {
+    return unsigned(slice) * kSliceBytes + threadIdx.x % kSliceVectors * 16;
+  }
+
+  __device__ __forceinline__ const char* lane_values(const GatherProblem& problem) const {
+    return static_cast<const char*>(problem.values) + image * problem.image_bytes + lane_byte();
+  }
+
+  __device__ __forceinline__ int query_at(int slot) const {
+    const RegionLevel* level = levels;
+#pragma unroll 1
+    while (slot >= level[1].queries.first_slot) ++level;
+    const auto [first_slot, first, width, plane_width] = level->queries;
+    return first + slot - first_slot + small_quotient(slot - first_slot, width) * (plane_width - width);
+  }
+};
+
+struct LevelPlanes {
+  Pair sizes[kMaxStagedLevels];
+  int starts[kMaxStagedLevels];
+  int count;
+
+  // The whole block calls this.
+  __device__ __forceinline__ void read(const LevelTable& table) {
+    if (threadIdx.x == 0) count = table.count;
+    if (int(threadIdx.x) >= table.count) return;
+    const Pair size = table.plane(threadIdx.x);
+    starts[threadIdx.x] = table.starts.low_word(threadIdx.x);
+    sizes[threadIdx.x] = size.h && size.w ? size : Pair{};
+  }
 };
 
 class Regions {
  public:
-  // The whole block calls this, with a valid table. Each thread tries one size of region.
-  __device__ __forceinline__ Regions(const Pair* planes, int levels, int window_pixels, int64_t copies,
+  Regions() = default;
+
+  // The whole block calls this, with a valid table. Each thread tries one size of region. `crews` share out `copies` of
+  // the image.
+  __device__ __forceinline__ Regions(const LevelPlanes& planes, int ring_pixels, int copies, int crews,
                                      unsigned& best) {
     Pair largest{};
 #pragma unroll 1
-    for (int level = 0; level < levels; ++level)
-      if (planes[level].h * planes[level].w > largest.h * largest.w) largest = planes[level];
+    for (int level = 0; level < planes.count; ++level)
+      if (const Pair plane = planes.sizes[level]; plane.h * plane.w > largest.h * largest.w) largest = plane;
     constexpr unsigned kHeights = 16, kChoices = 1024;
     const auto choose = [&](unsigned choice) {
-      side_ = {int(kMinRegionSide + choice % kHeights * 2), int(kMinRegionSide + choice / kHeights * 2)};
+      side_ = {int(kMinRegionSide + choice % kHeights), int(kMinRegionSide + choice / kHeights * 2)};
       grid_ = {small_ceil_div(largest.h, side_.h), small_ceil_div(largest.w, side_.w)};
     };
     choose(threadIdx.x);
     int staged = 0;
-    float queries = 0;
+    float queries = 0, new_pixels = 0;
 #pragma unroll 1
-    for (int level = 0; level < levels; ++level) {
-      const Pair plane = planes[level];
-      const int rows = min(small_ceil_div(plane.h, grid_.h), side_.h) + 2 * kRegionMargin,
-                columns = min(small_ceil_div(plane.w, grid_.w), side_.w) + 2 * kRegionMargin;
-      staged += min(rows, plane.h + 2) * round_up(min(columns, plane.w + 2), 2);
+    for (int level = 0; level < planes.count; ++level) {
+      const Pair plane = planes.sizes[level];
+      const int columns = round_up(with_margins(min(small_ceil_div(plane.w, grid_.w), side_.w), plane.w), 2);
+      staged += ring_rows(plane.h) * columns;
       queries += plane.h * plane.w;
+      new_pixels += float(plane.h) * columns;
     }
-    // In the time that one query takes.
-    const float each = __fdividef(queries, count()) + staged / 24.f + 40;
-    const float cost = ceilf(__fdividef(float(count()) * copies - 0.5f, gridDim.x)) * each;
-    const unsigned key = staged <= window_pixels ? __float_as_uint(cost) / kChoices * kChoices + threadIdx.x : ~0u;
+    const auto rounded_up = [](float whole, float by) { return ceilf(__fdividef(whole - 0.5f, by)); };
+    const float run = rounded_up(float(count()) * copies, crews), strip = grid_.h, strips = rounded_up(run, strip);
+    const bool runs_align = strips * strip == run || rounded_up(strip, run) * run == strip;
+    // In the time that one query takes, fitted to an H100.
+    constexpr float kPixelCost = 1.f / 40, kRegionCost = 60, kStripCost = 140;
+    const float each = __fdividef(queries + new_pixels * grid_.w * kPixelCost, count()) + kRegionCost;
+    const float cost = run * each + (strips + !runs_align) * kStripCost;
+    const unsigned key = staged <= ring_pixels ? __float_as_uint(cost) / kChoices * kChoices + threadIdx.x : ~0u;
     const unsigned least = __reduce_min_sync(~0u, key);
     if (key == least) atomicMin(&best, key);
     __syncthreads();
@@ -61,43 +125,67 @@ class Regions {
 
   __device__ __forceinline__ int count() const { return grid_.h * grid_.w; }
 
-  // A warp calls this, with a level in each lane and empty planes after them. `level` comes with its plane, and with
-  // the number of its first query.
-  __device__ __forceinline__ RegionLevel part(int region, RegionLevel level) const {
-    const Pair plane = level.plane;
-    const int down = small_quotient(region, grid_.w), across = region - down * grid_.w;
+  __device__ __forceinline__ unsigned strip_of(unsigned item) const { return item / grid_.h; }
+
+  // A warp calls this, and each lane works out a level. `previous` is the block's region before this one, if any.
+  __device__ __forceinline__ void describe(int index, int first_query, const LevelPlanes& planes,
+                                           const Region* previous, Region& region) const {
+    const int lane = threadIdx.x % 32;
+    const bool has_level = lane < planes.count;
+    const Pair plane = has_level ? planes.sizes[lane] : Pair{};
+    const int across = small_quotient(index, grid_.h), down = index - across * grid_.h;
     const auto edge = [](int index, int extent, double share) { return int(fma(index, extent * share, 0.5)); };
     const Pair first{edge(down, plane.h, shares_.y), edge(across, plane.w, shares_.x)};
     const Pair size{edge(down + 1, plane.h, shares_.y) - first.h, edge(across + 1, plane.w, shares_.x) - first.w};
-    level.window = StagedWindow::spanning(
+
+    RingWindow window;
+    const Pair corner = window.span(
         {first.h - kRegionMargin, first.w - kRegionMargin},
         {first.h + min(size.h, side_.h) + kRegionMargin - 1, first.w + min(size.w, side_.w) + kRegionMargin - 1},
         plane);
-    level.window.row_bytes = round_up(level.window.last.w + 1, 2) * kSliceBytes;
-    level.corner = {int(level.window.corner.y), int(level.window.corner.x)};
-    level.inverse_row_vectors = __fdividef(16, level.window.row_bytes);
-    level.rows_at_once = int((blockDim.x + 0.5f) * level.inverse_row_vectors);
-    level.window.first_byte = sum_before((level.window.last.h + 1) * level.window.row_bytes);
-    level.first_query += first.h * plane.w + first.w;
-    level.width = size.w;
-    level.first_slot = sum_before(size.h * size.w);
-    return level;
-  }
+    const int rows = window.last.h + 1, ring = ring_rows(plane.h);
+    window.row_bytes = round_up(window.last.w + 1, 2) * kSliceBytes;
+    window.ring_bytes = ring * window.row_bytes;
+    window.first_byte = sum_before(window.ring_bytes);
+    window.corner_byte = (corner.h + 1 - small_quotient(corner.h + 1, ring) * ring) * window.row_bytes;
 
-  // Over the earlier levels' lanes.
-  __device__ __forceinline__ static int sum_before(int value) {
-    int sum = value;
-#pragma unroll
-    for (unsigned step = 1; step <= kMaxStagedLevels; step *= 2) {
-      const int earlier = __shfl_up_sync(~0u, sum, step);
-      if (threadIdx.x % 32 >= step) sum += earlier;
+    const bool follows = previous && down > 0;
+    int moved = 0, kept = 0;
+    if (follows && has_level) {
+      const RegionLevel& above = previous->levels[lane];
+      moved = corner.h - above.corner.h, kept = max(above.window.last.h + 1 - moved, 0);
     }
-    return sum - value;
+    const bool slides = __all_sync(~0u, follows && moved + rows <= ring);
+    if (!slides) kept = 0;
+    first_query += sum_before(plane.h * plane.w) + first.h * plane.w + first.w;
+    const RegionLevel level{window,
+                            corner,
+                            {sum_before(size.h * size.w), first_query, size.w, plane.w},
+                            {sum_before(rows - kept), kept},
+                            has_level ? planes.starts[lane] : 0,
+                            plane.h};
+    if (lane <= planes.count) region.levels[lane] = level;
+    if (lane == 0) region.slides = slides;
   }
 
  private:
   Pair side_, grid_;  // a region's most pixels in one level, and the regions in an image
   double2 shares_;
+
+  __device__ __forceinline__ static int with_margins(int pixels, int extent) {
+    return min(pixels + 2 * kRegionMargin, extent + 2);
+  }
+
+  __device__ __forceinline__ int ring_rows(int height) const {
+    return with_margins(min(small_ceil_div(2 * height, grid_.h), 2 * side_.h), height);
+  }
+
+  // Over the earlier lanes.
+  __device__ __forceinline__ static int sum_before(int value) {
+    cub::WarpScan<int>::TempStorage unused;  // by a scan that shuffles
+    cub::WarpScan<int>(unused).ExclusiveSum(value, value);
+    return value;
+  }
 };
 
 }  // namespace dk

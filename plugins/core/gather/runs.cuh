@@ -7,25 +7,41 @@
 
 namespace dk {
 
-// The numbers are aligned to kAlignment bytes, or to their size if that is less.
+// Floats or numbers of type T, aligned to kAlignment bytes or to their size if that is less. They stay as they were
+// stored until they are used, so that other reads can start first.
 template <class T, int kCount, int kAlignment>
-__device__ __forceinline__ void load_numbers(const char* address, bool is_float32, float (&numbers)[kCount]) {
-  const auto load = [&](auto type) {
-    using C = typename decltype(type)::type;
-    using Part = Pack<C, std::clamp<int>(kAlignment / sizeof(C), 1, kCount)>;
-    constexpr int kPart = sizeof(Part) / sizeof(C);
+class Numbers {
+ public:
+  __device__ __forceinline__ explicit Numbers(Coordinates<T> stored) : stored_(stored) {
+    if constexpr (kAlignment == 1) {
 #pragma unroll
-    for (int first = 0; first < kCount; first += kPart) {
-      const auto part = load_constant<Part>(address + first * sizeof(C));
+      for (int i = 0; i < kCount; ++i) words_[i] = stored.bits(i);
+    } else {
+      // Halves and floats share their first loads: two loads into one register would wait for each other.
+      constexpr int kPart = std::min<int>(kAlignment, kCount * sizeof(T));
 #pragma unroll
-      for (int i = 0; i < kPart; ++i) numbers[first + i] = float(part[i]);
+      for (int byte = 0; byte < kCount * 4; byte += kPart)
+        if (byte < kCount * 2 || stored.wide()) {
+          const auto part = load_constant<Bits<kPart>>(static_cast<const char*>(stored.data) + byte);
+          memcpy(words_ + byte / 4, &part, kPart);
+        }
     }
-  };
-  if (sizeof(T) == 4 || is_float32)
-    load(Type<float>{});
-  else
-    load(Type<T>{});
-}
+  }
+
+  __device__ __forceinline__ void decode(float (&numbers)[kCount]) const {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i)
+      numbers[i] = kAlignment == 1 ? stored_.decode(words_[i]) : __uint_as_float(words_[i]);
+    if constexpr (kAlignment > 1 && sizeof(T) == 2)
+      if (!stored_.wide())
+#pragma unroll
+        for (int i = 0; i < kCount; ++i) numbers[i] = as_bits<Pack<T, 2>>(words_[i / 2])[i % 2];
+  }
+
+ private:
+  Coordinates<T> stored_;
+  unsigned words_[kCount] = {};
+};
 
 // Calls visit(runs done, first point, frame_of(first point), xy, weights) in every lane. A lane past the last run
 // repeats that one.
@@ -34,33 +50,32 @@ __device__ __forceinline__ void for_each_round(const GatherProblem& problem, uns
                                                Frame frame_of, Visit visit) {
   const PointArray &positions = problem.positions, &weights = problem.weights;
   const int lane = threadIdx.x % kLanes;
-  const auto load_weights = [&](int run, float (&numbers)[kRun]) {
-    const char* address = weights.address(query, group) + run * kRun * weights.number_bytes;
-    load_numbers<T, kRun, kAlignment>(address, weights.is_float32, numbers);
+  const auto load_weights = [&](int run) {
+    return Numbers<T, kRun, kAlignment>(
+        weights.at<T>(weights.address(query, group) + run * kRun * weights.number_bytes));
   };
   Softmax<kLanes> softmax;
 #pragma unroll 1
   for (int done = 0; done < (kOneRound ? 1 : runs); done += kLanes) {
     const int run = min(done + lane, runs - 1);
-    float xy[2 * kRun], given[kRun];
+    const Numbers<T, 2 * kRun, kAlignment> stored_xy(
+        positions.at<T>(positions.address(query, group) + run * 2 * kRun * positions.number_bytes));
+    const auto stored_weights = load_weights(run);
     const auto frame = frame_of(run * kRun);
-    load_numbers<T, 2 * kRun, kAlignment>(positions.address(query, group) + run * 2 * kRun * positions.number_bytes,
-                                          positions.is_float32, xy);
-    load_weights(run, given);
-    if (problem.softmax) {
-      if (done == 0) {
-        softmax.add(given, lane < runs);
-#pragma unroll 1
-        for (int later = kLanes; !kOneRound && later < runs; later += kLanes) {
-          float logits[kRun];
-          load_weights(min(later + lane, runs - 1), logits);
-          softmax.add(logits, later + lane < runs);
-        }
-        softmax.finish();
-      }
+    float xy[2 * kRun], given[kRun];
+    stored_xy.decode(xy), stored_weights.decode(given);
+    const auto each_logit = [&](auto take) {
 #pragma unroll
-      for (float& weight : given) weight = softmax(weight);
-    }
+      for (float logit : given) take(logit, lane < runs);
+#pragma unroll 1
+      for (int later = kLanes; !kOneRound && later < runs; later += kLanes) {
+        float logits[kRun];
+        load_weights(min(later + lane, runs - 1)).decode(logits);
+#pragma unroll
+        for (float logit : logits) take(logit, later + lane < runs);
+      }
+    };
+    if (problem.softmax) done == 0 ? softmax.start(each_logit, given) : softmax.apply(given);
     visit(done, run * kRun, frame, xy, given);
   }
 }

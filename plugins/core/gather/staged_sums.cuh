@@ -16,16 +16,28 @@ constexpr int kMaxStagedSide = 1 << 20;  // of a plane, so that a float holds an
 
 // It keeps one ring of zeros where it meets the plane's edge. Its first two rows and columns are always staged.
 struct StagedWindow {
-  Pair last;                  // from the corner
-  int first_byte, row_bytes;  // both multiples of two pixels
+  Pair last;            // from the corner
+  unsigned first_byte;  // the shared address of the lane's vector in the first pixel, which starts a cache line
+  int row_bytes;        // a multiple of two pixels
   float2 corner, plane;
 
-  __device__ __forceinline__ static StagedWindow spanning(Pair low, Pair high, Pair plane) {
-    const Pair corner{max(low.h, -1), max(low.w, -1)};
-    const Pair last{max(min(high.h, plane.h) - corner.h, 0), max(min(high.w, plane.w) - corner.w, 0)};
-    return {last, 0, 0, {float(corner.w), float(corner.h)}, {float(plane.w), float(plane.h)}};
+  // These rows lie in order, and a RingWindow's go round. An offset gets x added, is wrapped, and gets y added.
+  __device__ __forceinline__ uint2 bases() const { return {first_byte, 0}; }
+  __device__ __forceinline__ unsigned wrapped(unsigned byte) const { return byte; }
+
+  // Gives the corner.
+  __device__ __forceinline__ Pair span(Pair low, Pair high, Pair size) {
+    low = {max(low.h, -1), max(low.w, -1)};
+    last = {max(min(high.h, size.h) - low.h, 0), max(min(high.w, size.w) - low.w, 0)};
+    corner = {float(low.w), float(low.h)};
+    plane = {float(size.w), float(size.h)};
+    return low;
   }
 };
+
+__device__ __forceinline__ unsigned lane_vector_at(const char* pixel) {
+  return shared_address(pixel) + threadIdx.x % kSliceVectors * 16;
+}
 
 struct WindowPoint {
   float y, x;  // from the window's corner
@@ -35,6 +47,8 @@ struct WindowPoint {
 struct FarSample {
   Sample sample;
   int width;
+  const char* values;  // the lane's vector of the image's first pixel
+  unsigned pitch;
 };
 
 // Picks an element without sending the array to local memory.
@@ -49,15 +63,12 @@ __device__ __forceinline__ float pick(int index, Element element) {
 // What a lane keeps from one query to the next.
 template <class T, int kLanes>
 struct StagedLane {
-  const char* values;  // its vector of the image's first pixel
-  unsigned pitch;
-  unsigned first_vector, side_bytes;
+  unsigned side_bytes;
   unsigned permutations[kLanes];  // its part of the matrices that send sums to the lane `turn` away
 
-  __device__ __forceinline__ StagedLane(const char* memory, const char* values, unsigned pitch)
-      : values(values), pitch(pitch) {
+  __device__ __forceinline__ StagedLane() {
     const unsigned lane = threadIdx.x % 32, one = as_bits<uint16_t>(Twin<T>(1.f, 1.f).x) << lane / 4 % 2 * 16;
-    first_vector = pinned(shared_address(memory) + lane % kSliceVectors * 16);
+
     side_bytes = pinned(lane / kSliceVectors % 2 * kSliceBytes);
     if constexpr (sizeof(T) == 2)
 #pragma unroll
@@ -76,6 +87,8 @@ class StagedSums {
   using Lane = StagedLane<T, kLanes>;
 
  public:
+  static constexpr bool kIsFirstTry = kUsesWindow;
+
   // Runs body(sums) for a whole warp, and gives the lane's vector of the result.
   //
   // The window's arithmetic lets a value that is not finite spread through zero weights, and may overflow early. Both
@@ -97,15 +110,15 @@ class StagedSums {
   }
 
   // The first kOwn points are the lane's own, and its whole team has the others. far_sample(i) places one in the plane.
-  template <int kOwn, int kCount, class Place>
-  __device__ __forceinline__ void add(const WindowPoint (&points)[kCount], const StagedWindow& window, bool is_first,
+  template <int kOwn, int kCount, class Window, class Place>
+  __device__ __forceinline__ void add(const WindowPoint (&points)[kCount], const Window& window, bool is_first,
                                       Place far_sample) {
     const float2 middle{fmaf(window.plane.x, 0.5f, -0.5f - window.corner.x),
                         fmaf(window.plane.y, 0.5f, -0.5f - window.corner.y)};
     constexpr float kHalf = 0.5f + 0x1p-22f;  // and room for rounding
     const float2 reach{fmaf(window.plane.x, kHalf, 0.5f), fmaf(window.plane.y, kHalf, 0.5f)};
-    const int first_byte = window.first_byte + lane_.first_vector;
-    int bytes[kCount];
+    const unsigned corner_byte = window.bases().x;
+    unsigned bytes[kCount];
     float weights[kCount];
     unsigned far = 0;
 #pragma unroll
@@ -115,11 +128,11 @@ class StagedSums {
       const bool near = kUsesWindow & (row < unsigned(window.last.h)) & (column < unsigned(window.last.w));
       if (!near & (fabsf(y - middle.y) < reach.y) & (fabsf(x - middle.x) < reach.x)) far |= 1 << i;
       // Any other point reads the first pixel, at weight zero.
-      bytes[i] = near ? first_byte + row * window.row_bytes + column * kSliceBytes : first_byte;
+      bytes[i] = near ? window.wrapped(corner_byte + row * window.row_bytes + column * kSliceBytes) : corner_byte;
       weights[i] = near ? weight : 0;
     }
     if constexpr (kScales) rescale(weights, is_first);
-    if constexpr (kUsesWindow) add_near<kOwn>(points, bytes, weights, window.row_bytes);
+    if constexpr (kUsesWindow) add_near<kOwn>(points, bytes, weights, window);
     if (__any_sync(~0u, far))
       add_far(threadIdx.x % kLanes ? far % (1 << kOwn) : far, far_sample,
               [&](int i) { return pick<kCount>(i, [&](int j) { return points[j].weight; }); });
@@ -146,47 +159,48 @@ class StagedSums {
     float largest = 0x1p-40f;
 #pragma unroll
     for (float weight : weights) largest = fmaxf(largest, fabsf(weight));
-#pragma unroll
-    for (int step = 1; step < kLanes; step *= 2) largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, step));
-    constexpr unsigned kExponentBits = 0x7f800000;
-    const float scale = inverse_of(__uint_as_float(__float_as_uint(largest) & kExponentBits) * 0.125f);
+    const float scale = inverse_of(power_of_two_below(lanes_max<kLanes>(largest)) * 0.125f);
     if (!is_first)
 #pragma unroll
       for (float& sum : sums_) sum *= scale * inverse_of(scale_);
     scale_ = scale;
   }
 
+  // Each lane places one of its far points at a time, and its team reads them in turn.
   template <class Place, class Weight>
   __device__ __forceinline__ void add_far(unsigned far, Place far_sample, Weight weight_of) {
     unsigned owners = __ballot_sync(~0u, far);
 #pragma unroll 1
     do {
       const int i = 31 - __clz(far | 1);
-      const auto [sample, own_width] = far_sample(i);
+      const auto [sample, own_width, values, pitch] = far_sample(i);
       const LaneTap own = LaneTap::of(sample, weight_of(i) * scale_);
       unsigned waiting = owners >> threadIdx.x % 32 / kLanes * kLanes & ((1 << kLanes) - 1);
+
 #pragma unroll 1
       do {
         const int from = 31 - __clz(waiting | 1);
         const LaneTap tap = own.template from_lane<kLanes>(from);
         const int width = shuffle<kLanes>(own_width, from);
-        if (waiting) tap.add_to(sums_, lane_.values, lane_.pitch, width);
+        if (waiting) tap.add_to(sums_, values, pitch, width);
         waiting &= ~(1 << from);
       } while (__any_sync(~0u, waiting));
       far &= ~(1 << i);
     } while ((owners = __ballot_sync(~0u, far)));
   }
 
-  template <int kOwn, int kCount>
-  __device__ __forceinline__ void add_near(const WindowPoint (&points)[kCount], const int (&bytes)[kCount],
-                                           const float (&near_weights)[kCount], int row_bytes) {
+  template <int kOwn, int kCount, class Window>
+  __device__ __forceinline__ void add_near(const WindowPoint (&points)[kCount], const unsigned (&bytes)[kCount],
+                                           const float (&near_weights)[kCount], const Window& window) {
+    const unsigned first_byte = window.bases().y;
     float others[kLanes][kVector] = {};  // float32 only: what this lane has summed for the lane that is `turn` away
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       // Eight lanes read shared memory together. Each starts with another of the eight vectors of two neighbouring
       // pixels, so they never meet in a bank, wherever their samples lie.
       const int swap = (bytes[i] ^ lane_.side_bytes) & kSliceBytes;
-      const int columns[2] = {bytes[i] + swap, bytes[i] + kSliceBytes - swap};
+      const unsigned columns[2] = {first_byte + bytes[i] + swap, first_byte + kSliceBytes + bytes[i] - swap};
+      const unsigned row_step = window.wrapped(bytes[i] + window.row_bytes) - bytes[i];
       const float down = __saturatef(points[i].y - floorf(points[i].y)),
                   right = __saturatef(points[i].x - floorf(points[i].x));
       const float one = swap ? right : 1 - right, whole = near_weights[i] * (LaneTap::kPaired ? 0.5f * scale_ : 1);
@@ -198,7 +212,7 @@ class StagedSums {
         Vector pixels[4];
 #pragma unroll
         for (int k = 0; k < 4; ++k)
-          pixels[k] = as_bits<Vector>(*shared_at<uint4>((columns[k % 2] ^ turn * 16) + k / 2 * row_bytes));
+          pixels[k] = as_bits<Vector>(*shared_at<uint4>((columns[k % 2] ^ turn * 16) + k / 2 * row_step));
         if constexpr (LaneTap::kPaired) {
           send(blend(pixels, weights), turn);
         } else {

@@ -12,32 +12,39 @@ namespace dk {
 template <int kLanes>
 class Softmax {
  public:
-  // All the lanes call these together. A spare lane repeats the logits of another, which do not count.
+  // The whole warp calls this. for_each(visit) calls visit(logit, counts) on the lane's logits. A spare lane repeats
+  // those of another, which do not count.
+  template <class ForEach, int kCount>
+  __device__ __forceinline__ void start(ForEach for_each, float (&first)[kCount]) {
+    const auto finish = [&] {
+      float sum = 0;
+      for_each([&](float logit, bool counts) { sum = fmaf(exponential(logit - shift_), counts, sum); });
+      sum = across_lanes<kLanes>(sum, [](float a, float b) { return a + b; });
+      asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse_sum_) : "f"(sum));
+      return sum;
+    };
+    // Ordinary logits need no shift, which spares the lanes an exchange.
+    shift_ = 0;
+    const float sum = finish();
+    const bool is_ordinary = sum > 0x1p-40f && sum < 0x1p40f;
+    if (__all_sync(~0u, is_ordinary)) [[likely]]
+      return apply(first);
+    float largest = -FLT_MAX;
+    for_each([&](float logit, bool) { largest = fmaxf(largest, logit); });
+    largest = lanes_max<kLanes>(largest);
+    shift_ = is_ordinary ? 0 : largest;
+    finish();
+    apply(first);
+  }
+
   template <int kCount>
-  __device__ __forceinline__ void add(const float (&logits)[kCount], bool count) {
-    float largest = largest_, sum = 0;
+  __device__ __forceinline__ void apply(float (&logits)[kCount]) const {
 #pragma unroll
-    for (float logit : logits) largest = fmaxf(largest, logit);
-#pragma unroll
-    for (int step = 1; step < kLanes; step *= 2) largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, step));
-#pragma unroll
-    for (float logit : logits) sum += exponential(logit - largest);
-    sum_ = sum_ * exponential(largest_ - largest) + (count ? sum : 0);
-    largest_ = largest;
-  }
-
-  __device__ __forceinline__ void finish() {
-#pragma unroll
-    for (int step = 1; step < kLanes; step *= 2) sum_ += __shfl_xor_sync(~0u, sum_, step);
-    inverse_sum_ = __fdividef(1, sum_);
-  }
-
-  __device__ __forceinline__ float operator()(float logit) const {
-    return exponential(logit - largest_) * inverse_sum_;
+    for (float& logit : logits) logit = exponential(logit - shift_) * inverse_sum_;
   }
 
  private:
-  float largest_ = -FLT_MAX, sum_ = 0, inverse_sum_ = 0;
+  float shift_ = 0, inverse_sum_ = 0;
 
   // __expf spends three more instructions on results below 1e-38.
   __device__ __forceinline__ static float exponential(float x) {
@@ -69,16 +76,26 @@ struct Tap {
     return {shuffle<kLanes>(weights, lane), shuffle<kLanes>(corners, lane), kPaired ? shuffle<kLanes>(scale, lane) : 0};
   }
 
-  __device__ __forceinline__ void add_to(float (&sums)[kVector], const char* plane, unsigned pitch, int width) const {
-    Pack<T, kVector> pixels[4];
+  using Pixels = Bits<sizeof(T) * kVector>[4];
+
+  __device__ __forceinline__ static void read(Pixels& pixels, unsigned corners, const char* plane, unsigned pitch,
+                                              int width) {
 #pragma unroll
     for (int k = 0; k < 4; ++k)
-      pixels[k] = load_constant<Pack<T, kVector>>(plane + uint64_t{corner_pixel(corners, k, width)} * pitch);
+      pixels[k] = load_constant<Bits<sizeof(T) * kVector>>(pixel_at(plane, corner_pixel(corners, k, width), pitch));
+  }
+
+  __device__ __forceinline__ void add_to(float (&sums)[kVector], const char* plane, unsigned pitch, int width) const {
+    Pixels pixels;
+    read(pixels, corners, plane, pitch, width);
     add_to(sums, pixels);
   }
 
-  __device__ __forceinline__ void add_to(float (&sums)[kVector], const Pack<T, kVector> (&pixels)[4]) const {
-    const auto blended = blend(pixels, weights);
+  __device__ __forceinline__ void add_to(float (&sums)[kVector], const Pixels& pixels) const {
+    Pack<T, kVector> values[4];
+#pragma unroll
+    for (int k = 0; k < 4; ++k) values[k] = as_bits<Pack<T, kVector>>(pixels[k]);
+    const auto blended = blend(values, weights);
     // A point outside the plane reads some pixel all the same, and that may be infinite.
     const bool counts = kPaired ? scale != 0 : any_bit(weights);
 #pragma unroll

@@ -66,8 +66,6 @@ inline GatherProblem dcnv4_problem(const Call& call, const DCNv4Geometry& geomet
   return problem;
 }
 
-constexpr int kDCNv4Tactics = kGatherTactics + 1;
-
 void dcnv4_cuda(const Call& call, const Launch& launch);
 
 // Launches the kernel that samples from shared memory, unless the problem does not suit it.

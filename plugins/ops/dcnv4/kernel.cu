@@ -5,13 +5,14 @@ namespace dk {
 namespace {
 
 struct DeviceGeometry : DCNv4Geometry {
-  static constexpr bool kOnePlane = true;
+  static constexpr bool kOnePlane = true, queries_are_pixels = true;
 
-  __device__ __forceinline__ bool arrange(int rank, Query& query) const {
+  __device__ __forceinline__ bool table_fits(const GatherProblem&) const { return true; }
+
+  __device__ __forceinline__ void arrange(int rank, Query& query) const {
     const Pair pixel = pixel_in_strips(rank, output);
     query.index = pixel.h * output.w + pixel.w;
     query.origin = centre_of(pixel);
-    return true;
   }
 };
 
@@ -20,9 +21,8 @@ struct DeviceGeometry : DCNv4Geometry {
 void dcnv4_cuda(const Call& call, const Launch& launch) {
   const DeviceGeometry geometry{DCNv4Geometry(call)};
   const GatherProblem problem = dcnv4_problem(call, geometry);
-  const bool stages = launch.tactic == 0 || launch.tactic > kGatherTactics;
-  if (stages && try_staged_dcnv4(problem, geometry, launch.stream)) return;
-  gather_cuda<1>(problem, geometry, true, {launch.stream, launch.workspace, stages ? 0 : launch.tactic});
+  if (asks_for_staging(launch, true) && try_staged_dcnv4(problem, geometry, launch.stream)) return;
+  gather_cuda<1>(problem, geometry, launch);
 }
 
 }  // namespace dk

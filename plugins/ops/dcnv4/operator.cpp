@@ -32,7 +32,7 @@ Operator declare_dcnv4() {
               float_attribute("offset_scale", 1), flag_attribute("remove_center"), flag_attribute("softmax")}),
       .output_axes = "N Ho Wo C",
       .output_flags = 0,
-      .tactic_count = kDCNv4Tactics,
+      .tactic_count = kGatherTactics,
       .check = check,
       .run_cpu = run_cpu,
       .run_cuda = dcnv4_cuda,

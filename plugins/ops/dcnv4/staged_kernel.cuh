@@ -11,15 +11,16 @@ namespace dk {
 // In each round a team's lanes split eight points between them, and share a ninth.
 constexpr int kSplitPoints = 8, kRoundPoints = 9, kMaxRounds = 6;
 
-// As many as leave each enough registers. Narrow groups of halves have more arithmetic to overlap.
-constexpr int processor_threads(int element_bytes, int lanes) { return element_bytes == 2 && lanes == 2 ? 768 : 640; }
+// Small blocks end evenly, and each has a warp for every scheduler. Five leave a thread enough registers.
+constexpr int kStagedThreads = 128, kStagedBlocks = 5;
 
 struct StagedPlan {
   Pair tile, reach;  // a window holds the pixels within `reach` of its tile's centres
   Pair window;       // at most; the width is even
   int point_bytes;   // of offset_mask that a pixel keeps: an odd number of vectors, to spread them over the banks
-  int threads, rounds;
-  Divisor slices, group_slices, tiles_across, tiles_down, tile_width;
+  int rounds;
+  unsigned first_blocks, turn_cycles;
+  Divisor processors, slices, group_slices, tiles_across, tiles_down, tile_width;
   float2 grid_steps[kMaxRounds * kRoundPoints];  // NaN for an absent point
 
   DK_INLINE int window_bytes() const { return window.h * window.w * kSliceBytes; }
@@ -30,7 +31,7 @@ struct StagedPlan {
 // kLanes of a slice's four vectors share their points. C is the type of offset_mask. kUsual says that there are eight
 // or nine points, whose places a lane can then keep.
 template <class T, class C, int kLanes, bool kUsual>
-__global__ void __launch_bounds__(processor_threads(sizeof(T), kLanes), 1)
+__global__ void __launch_bounds__(kStagedThreads, kStagedBlocks)
     staged_kernel(const __grid_constant__ GatherProblem problem, const __grid_constant__ DCNv4Geometry geometry,
                   const __grid_constant__ StagedPlan plan, const __grid_constant__ BoxCopy window_copy,
                   const __grid_constant__ BoxCopy point_copy) {
@@ -46,9 +47,9 @@ __global__ void __launch_bounds__(processor_threads(sizeof(T), kLanes), 1)
   first = {first.h * plan.tile.h, first.w * plan.tile.w};
   const Pair size{min(plan.tile.h, geometry.output.h - first.h), min(plan.tile.w, geometry.output.w - first.w)};
   const Pair low = geometry.centre_of(first), high = geometry.centre_of({first.h + size.h - 1, first.w + size.w - 1});
-  StagedWindow window = StagedWindow::spanning({low.h - plan.reach.h, low.w - plan.reach.w},
-                                               {high.h + plan.reach.h, high.w + plan.reach.w}, geometry.input);
-  const Pair corner{max(low.h - plan.reach.h, -1), max(low.w - plan.reach.w, -1)};
+  StagedWindow window{};
+  const Pair corner = window.span({low.h - plan.reach.h, low.w - plan.reach.w},
+                                  {high.h + plan.reach.h, high.w + plan.reach.w}, geometry.input);
   window.last = pinned(window.last), window.corner = pinned(window.corner);
   window.row_bytes = plan.window.w * kSliceBytes;
 
@@ -60,18 +61,24 @@ __global__ void __launch_bounds__(processor_threads(sizeof(T), kLanes), 1)
   BoxCopy::expect(arrived, 2);
   point_copy.prepare(), window_copy.prepare();
   wait_for_previous_kernel();
+  // The blocks that start together ask for their tiles in turn, so that the first can work while the others' arrive.
+  if (threadIdx.x == 0 && blockIdx.x < plan.first_blocks)
+    for (const unsigned start = clock();
+         unsigned(clock()) - start < plan.processors.quotient(blockIdx.x) * plan.turn_cycles;)
+      continue;
   point_copy.start(staged_points, image, first, first_byte - skipped, arrived);
   window_copy.start(memory, image, corner, slice * kSliceBytes, arrived);
 
   // After an odd number of narrow groups, a spare team repeats the last one.
-  const unsigned pitch = problem.groups * problem.channels * sizeof(T);
+  const unsigned pitch = pixel_bytes<T>(problem);
   const int lane = threadIdx.x % kLanes;
   const bool has_channels = kLanes == kSliceVectors || slice * kSliceBytes + threadIdx.x % kSliceVectors * 16 < pitch;
-  const int vector = has_channels ? threadIdx.x % kSliceVectors : lane, byte = slice * kSliceBytes + vector * 16;
-  const StagedLane<T, kLanes> own(memory, static_cast<const char*>(problem.values) + image * problem.image_bytes + byte,
-                                  pitch);
-  const int64_t first_output =
-      pinned((int64_t{image} * problem.queries + first.h * geometry.output.w + first.w) * pitch + byte);
+  const int vector = has_channels ? threadIdx.x % kSliceVectors : lane,
+            byte = pinned(slice * kSliceBytes + vector * 16);
+
+  const StagedLane<T, kLanes> own;
+  window.first_byte = pinned(lane_vector_at(memory));
+  const int64_t first_output = (int64_t{image} * problem.queries + first.h * geometry.output.w + first.w) * pitch;
   const auto point_at = [&](int round, int i) {
     return round * kRoundPoints + (i < kOwn ? i * kLanes + lane : kSplitPoints);
   };
@@ -93,33 +100,28 @@ __global__ void __launch_bounds__(processor_threads(sizeof(T), kLanes), 1)
   BoxCopy::wait(arrived);
 
 #pragma unroll 1
-  for (int slot = threadIdx.x / kSliceVectors; __any_sync(~0u, slot < count); slot += blockDim.x / kSliceVectors) {
+  for (int slot = threadIdx.x / kSliceVectors; __any_sync(~0u, slot < count); slot += kStagedThreads / kSliceVectors) {
     Pair pixel;
     plan.tile_width(pixel.h, pixel.w, min(slot, count - 1));
     const C* numbers = shared_at<C>(own_numbers + min(slot, count - 1) * plan.point_bytes);
     const auto result = Sums::of(own, [&](auto& sums) {
       const C* given = numbers + 2 * problem.points;
       Softmax<kLanes> softmax;
-      if (!kUsual && problem.softmax) {
-#pragma unroll 1
-        for (int done = 0; done < problem.points; done += kLanes)
-          softmax.add({float(given[min(done + lane, problem.points - 1)])}, done + lane < problem.points);
-        softmax.finish();
-      }
 #pragma unroll 1
       for (int round = 0; round < (kUsual ? 1 : plan.rounds); ++round) {
         float weights[kOwn + 1];
 #pragma unroll
         for (int i = 0; i <= kOwn; ++i) weights[i] = given[stored_at(round, i)];
-        if (problem.softmax) {
+        const auto each_logit = [&](auto take) {
           if constexpr (kUsual) {
-            softmax.add(reinterpret_cast<const float (&)[kOwn]>(weights), true);
-            softmax.add({weights[kOwn]}, problem.points > kSplitPoints && lane == 0);
-            softmax.finish();
-          }
 #pragma unroll
-          for (float& weight : weights) weight = softmax(weight);
-        }
+            for (int i = 0; i <= kOwn; ++i) take(weights[i], i < kOwn || (problem.points > kSplitPoints && lane == 0));
+          } else {
+#pragma unroll 1
+            for (int point = lane; point < problem.points; point += kLanes) take(given[point], true);
+          }
+        };
+        if (problem.softmax) round == 0 ? softmax.start(each_logit, weights) : softmax.apply(weights);
         WindowPoint points[kOwn + 1];
 #pragma unroll
         for (int i = 0; i <= kOwn; ++i) {
@@ -133,12 +135,12 @@ __global__ void __launch_bounds__(processor_threads(sizeof(T), kLanes), 1)
           const int point = stored_at(round, i);
           return FarSample{
               geometry.frame<T>(problem, 0, point).place(centre, numbers[2 * point], numbers[2 * point + 1]),
-              geometry.input.w};
+              geometry.input.w, static_cast<const char*>(problem.values) + image * problem.image_bytes + byte, pitch};
         });
       }
     });
     if (slot < count && pixel.w < width)
-      *reinterpret_cast<uint4*>(static_cast<char*>(problem.output) + first_output +
+      *reinterpret_cast<uint4*>(static_cast<char*>(problem.output) + first_output + unsigned(byte) +
                                 uint64_t(unsigned(pixel.h * geometry.output.w + pixel.w)) * pitch) =
           as_bits<uint4>(result);
   }
