@@ -77,5 +77,8 @@ STRIP_CASES = [
 @pytest.mark.parametrize("case", STRIP_CASES, ids=case_id)
 @pytest.mark.parametrize("dtype", FLOAT_DTYPES, ids=str)
 def test_encoder_whose_windows_slide_down_strips(case, dtype):
-    inputs = moved(case.inputs(dtype, torch.float32), "cuda")
-    assert_none(failures_of(case, inputs, case.expected(inputs)))
+    value, shapes, starts, *rest = inputs = moved(case.inputs(dtype, torch.float32), "cuda")
+    # One image at a time, since the reference takes gigabytes.
+    images = zip(value.split(1), *(tensor.split(1) for tensor in rest), strict=True)
+    expected = torch.cat([case.expected([image, shapes, starts, *points]) for image, *points in images])
+    assert_none(failures_of(case, inputs, expected))
