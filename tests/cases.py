@@ -140,6 +140,15 @@ def dcnv4(name, shape, groups, kernel=3, stride=1, padding=1, dilation=1, *, off
     return Case(f"dcnv4-{name}", "DCNv4", attributes, draw)
 
 
+def point_weights(case, last_input):
+    """A view of a DCNv4's or an MSDeformAttn's weights or logits, with the points on its last axis."""
+    if case.op_type != "DCNv4":
+        return last_input
+    groups = case.attributes["groups"]
+    points = math.prod(case.attributes["kernel_size"]) - case.attributes["remove_center"]
+    return last_input[..., : 3 * points * groups].unflatten(-1, (groups, -1))[..., 2 * points :]
+
+
 def attention(
     name, batch, queries, heads, channels, levels, points, *, index=torch.int64, wild=False, large=False, reverse=False
 ):

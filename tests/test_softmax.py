@@ -26,11 +26,8 @@ CASES = [
 @pytest.mark.parametrize("dtype", FLOAT_DTYPES, ids=str)
 def test_logits_of_any_size(case, dtype, device):
     inputs = case.inputs(dtype, torch.float32)
-    logits = inputs[-1] = inputs[-1].clone()
-    if case.op_type == "DCNv4":
-        groups = case.attributes["groups"]
-        count = math.prod(case.attributes["kernel_size"]) - case.attributes["remove_center"]
-        logits = logits[..., : 3 * count * groups].unflatten(-1, (groups, -1))[..., 2 * count :]
+    inputs[-1] = inputs[-1].clone()
+    logits = cases.point_weights(case, inputs[-1])
     logits += SHIFTS[torch.randint(len(SHIFTS), (*logits.shape[:-1], 1), generator=torch.Generator().manual_seed(0))]
     logits[..., ::3, 0, 1] = -math.inf
     inputs = moved(inputs, device)

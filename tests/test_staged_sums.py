@@ -19,10 +19,7 @@ def with_scaled_weights(case, inputs, factors):
     """`factors(count of points)` gives one number for each, or one for all."""
     *others, points = inputs
     points = points.clone()
-    weights = points
-    if case.op_type == "DCNv4":
-        groups, count = case.attributes["groups"], math.prod(case.attributes["kernel_size"])
-        weights = points[..., : 3 * count * groups].unflatten(-1, (groups, -1))[..., 2 * count :]
+    weights = cases.point_weights(case, points)
     weights *= factors(weights.shape[-1])
     return [*others, points]
 
