@@ -12,6 +12,7 @@ import numpy as np
 import onnx_ir as ir
 import onnxruntime as ort
 import torch
+from deformkit.ort_adapter import KernelSession, NativeSession, quiet_options, specs_of
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -19,7 +20,6 @@ import workloads
 from deformkit import native_libraries
 from deformkit.model_file import load_model
 from deformkit.onnx_graph import single_node_model
-from deformkit.ort_adapter import KernelSession, NativeSession, quiet_options, specs_of
 from workloads import DETR_LEVELS, RTDETR_LEVELS, Workload
 
 CASES = [

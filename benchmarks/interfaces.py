@@ -18,8 +18,8 @@ import workloads
 from deformkit import native_libraries
 from deformkit.kernel import Kernel, TensorSpec
 from deformkit.operators import OPERATORS, DType
-from deformkit.trt import formats, native_plugin
-from deformkit.trt.plugin_host import PluginHost, describe
+from deformkit.runtimes.tensorrt import formats, native_plugin
+from deformkit.runtimes.tensorrt.plugin_host import PluginHost, describe
 from gpu_kernels import draw_sets
 from timing import REPEATS, gpu_microseconds
 from workloads import DETR_LEVELS, Workload

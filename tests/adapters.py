@@ -33,7 +33,7 @@ def choose(adapter, library, monkeypatch):
 
 def choose_plugins(adapter, monkeypatch):
     """For `yield from` in a fixture. TensorRT's registry outlives a test, so it is emptied before and after."""
-    from deformkit.trt.plugin import deregister_plugins
+    from deformkit.runtimes.tensorrt.plugin import deregister_plugins
 
     choose(adapter, native_libraries.TENSORRT, monkeypatch)
     deregister_plugins()

@@ -13,8 +13,8 @@ import pytest
 import torch
 
 from deformkit import MachineError
+from deformkit.numpy_kernels import specs_of
 from deformkit.onnx_graph import attach_function_bodies, single_node_model
-from deformkit.ort_adapter import specs_of
 
 PLUGIN = 'plugin_namespace = "ai.deformkit", plugin_version = "1"'
 PLAIN_SHAPES = {"x": "1x3x8x8,2x3x16x12,4x3x24x24"}
@@ -104,7 +104,18 @@ def require(*parts):
 def import_tensorrt():
     """For a module's top level: TensorRT, or a skip of the whole module."""
     try:
-        from deformkit.trt.sdk import trt
+        from deformkit.runtimes.tensorrt.sdk import trt
     except MachineError as error:
         pytest.skip(str(error), allow_module_level=True)
     return trt
+
+
+def plant_in_kernels(monkeypatch, fault):
+    """Pass the output that `check` sees of each CPU kernel through `fault`."""
+    from deformkit.checking.reference import Kernels
+
+    def observe(kernels, feed, right=Kernels.observe):
+        result, runs = right(kernels, feed)
+        return result, [run._replace(output=fault(run.output.copy())) for run in runs]
+
+    monkeypatch.setattr(Kernels, "observe", observe)

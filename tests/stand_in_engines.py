@@ -23,8 +23,8 @@ class StandIn:
     def __init__(self, monkeypatch, at=None, make_fault=None, spoil_outputs=None):
         self.at, self.make_fault, self.spoil_outputs = at, make_fault, spoil_outputs or dict
         self.can_build, self.built = True, []
-        monkeypatch.setattr("deformkit.trt.builder.build_engine", self.build)
-        monkeypatch.setattr("deformkit.trt.runner.Runner", self.open)
+        monkeypatch.setattr("deformkit.runtimes.tensorrt.builder.build_engine", self.build)
+        monkeypatch.setattr("deformkit.runtimes.tensorrt.runner.Runner", self.open)
 
     def build(self, source, profiles, *options):
         if not self.can_build:

@@ -275,7 +275,7 @@ def older(plan):
 
 
 def test_an_engine_of_another_version_or_gpu(plan, monkeypatch):
-    from deformkit.trt import engine
+    from deformkit.runtimes.tensorrt import engine
 
     monkeypatch.setattr(engine, "Gpu", nullcontext)
     monkeypatch.setattr(engine, "_deserialize", lambda *_: None)

@@ -33,11 +33,11 @@ import deformkit  # noqa: E402
 from deformkit import InputError, MachineError  # noqa: E402
 from deformkit.kernel import BoundKernel  # noqa: E402
 from deformkit.model_file import ModelFile  # noqa: E402
+from deformkit.numpy_kernels import specs_of  # noqa: E402
 from deformkit.onnx_graph import single_node_model  # noqa: E402
-from deformkit.ort_adapter import specs_of  # noqa: E402
 from deformkit.passes import pipeline  # noqa: E402
-from deformkit.trt import builder, engine, progress, sdk  # noqa: E402
-from deformkit.trt.plugin import Plugin  # noqa: E402
+from deformkit.runtimes.tensorrt import builder, engine, progress, sdk  # noqa: E402
+from deformkit.runtimes.tensorrt.plugin import Plugin  # noqa: E402
 
 SHARED_INPUTS = ("spatial_shapes", "level_start_index", "weight", "bias")  # they have no batch axis
 BODY_WITHOUT_PLUGIN = """<ir_version: 10, opset_import: ["" : 20, "ai.deformkit" : 1]>
@@ -234,7 +234,7 @@ def test_on_a_gpu_that_tensorrt_cannot_serve_everything_says_what_to_install(tmp
         def __str__(self):
             return "another GPU"
 
-    monkeypatch.setattr("deformkit.gpu.driver.Gpu", OtherGpu)
+    monkeypatch.setattr("deformkit.runtimes.cuda.driver.Gpu", OtherGpu)
     monkeypatch.setattr(engine, "Gpu", OtherGpu)
     monkeypatch.setattr(engine, "_deserialize", lambda *_: None)
     advice = "can't run engines on another GPU. Install full TensorRT (pip install tensorrt-cu13)"
@@ -260,7 +260,7 @@ def test_python_never_frees_a_plugin_that_tensorrt_has_deleted(shape, adapter, d
         import gc, sys, deformkit
         from deformkit.kernel import Kernel
         from deformkit.passes import pipeline
-        from deformkit.trt.plugin import Plugin
+        from deformkit.runtimes.tensorrt.plugin import Plugin
         pipeline.require_fit = lambda *_: None  # or TensorRT would never see the shape
         for _ in range(3):
             try:

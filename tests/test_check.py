@@ -9,7 +9,7 @@ import pytest
 
 import deformkit
 from cases import BASIC_CASES, FLOAT_DTYPES, case_id
-from deformkit import InputError, ort_adapter
+from deformkit import InputError
 from deformkit.checking.compare import compare
 from deformkit.checking.report import Stage, Status
 from model_files import (
@@ -21,6 +21,7 @@ from model_files import (
     findings,
     from_text,
     plain_model,
+    plant_in_kernels,
     require,
     save,
 )
@@ -72,8 +73,7 @@ def spoil(value):
     "fault", [lambda y: y * 1.001, spoil(0.01), spoil(np.nan), spoil(np.inf)], ids=["scale", "pixel", "nan", "infinity"]
 )
 def test_a_slightly_faulty_kernel_is_caught_and_named(fault, model, monkeypatch):
-    run_kernel = ort_adapter.run_kernel
-    monkeypatch.setattr(ort_adapter, "run_kernel", lambda *args: fault(run_kernel(*args)))
+    plant_in_kernels(monkeypatch, fault)
     report = deformkit.check(model, shapes=SHAPES)
     assert report.exit_status == 1
     assert not report

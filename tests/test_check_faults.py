@@ -14,7 +14,7 @@ import pytest
 from typer.testing import CliRunner
 
 import deformkit
-from deformkit import InputError, ort_adapter
+from deformkit import InputError
 from deformkit.checking import tracing
 from deformkit.checking.compare import compare
 from deformkit.checking.graphs import by_name
@@ -23,7 +23,7 @@ from deformkit.cli import app
 from deformkit.passes import convolutions
 from deformkit.passes.editing import Nodes
 from foreign_files import operators, write
-from model_files import PLUGIN, draw, from_text, require, save
+from model_files import PLUGIN, draw, from_text, plant_in_kernels, require, save
 from stand_in_engines import StandIn
 
 SMALL, REALISTIC = (2, 8, 9, 9), (2, 32, 100, 100)
@@ -91,13 +91,7 @@ def rerun(command):
 
 
 def plant_in_kernel(monkeypatch, fault, channels=10):
-    run_kernel = ort_adapter.run_kernel
-
-    def run(*arguments):
-        output = run_kernel(*arguments)
-        return fault(output) if output.shape[1] == channels else output
-
-    monkeypatch.setattr(ort_adapter, "run_kernel", run)
+    plant_in_kernels(monkeypatch, lambda output: fault(output) if output.shape[1] == channels else output)
 
 
 def assert_located(report, stage, tensor, fault):
@@ -121,7 +115,7 @@ def test_a_fault_in_a_plugin_is_saved_as_the_fused_node_in_its_type(tmp_path, mo
         return compare(FAULTS["border"][0]()(run.output) if is_faulty else run.output, run.output, tolerance)
 
     monkeypatch.setattr("deformkit.checking.plugins.check_plugin", check_plugin)
-    monkeypatch.setattr("deformkit.gpu.driver.Gpu", object)
+    monkeypatch.setattr("deformkit.runtimes.cuda.driver.Gpu", object)
     report = deformkit.check(network(tmp_path / "m.onnx"), shapes={"x": SMALL}, precision="bf16")
     assert_located(report, Stage.PLUGINS, "early", "border")
     assert ir.load(Path(report.mismatch.reproducer, "node.onnx")).graph.outputs[0].dtype == ir.DataType.BFLOAT16
@@ -332,7 +326,7 @@ def test_the_page_of_a_check_that_passed(tmp_path):
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_a_fault_in_a_real_engine(precision, tmp_path, monkeypatch):
     require("engines")
-    from deformkit.trt import builder
+    from deformkit.runtimes.tensorrt import builder
 
     text = """g (float[n, 8, 9, 9] x) => (float[n, 8, 9, 9] y) {
         a = Conv(x, w)\n b = Relu(a)\n c = Conv(b, w)\n d = Tanh(c)\n y = Conv(d, w)

@@ -3,10 +3,9 @@ import json
 import pytest
 from typer.testing import CliRunner
 
-from deformkit import ort_adapter
 from deformkit.cli import app
 from deformkit.operators import OPERATORS
-from model_files import deformable_model, findings, require, run_python, save
+from model_files import deformable_model, findings, plant_in_kernels, require, run_python, save
 
 FACTORY = """
 import torch
@@ -66,8 +65,7 @@ def test_export_notes_its_shapes_for_check_and_build(tmp_path):
 
 
 def test_a_failed_check_exits_with_1(monkeypatch):
-    run_kernel = ort_adapter.run_kernel
-    monkeypatch.setattr(ort_adapter, "run_kernel", lambda *args: -run_kernel(*args))
+    plant_in_kernels(monkeypatch, lambda output: -output)
     result = invoke("check m.onnx --shape x:1X8X5X5")
     assert result.exit_code == 1
     assert result.stdout.splitlines()[-1].startswith("FAILED")

@@ -11,12 +11,11 @@ import torch
 
 import cases
 import deformkit
-from adapters import ADAPTERS, choose
 from cases import BASIC_CASES, case_id
-from deformkit import InputError, native_libraries
+from deformkit import InputError
 from deformkit.kernel import Kernel
+from deformkit.numpy_kernels import specs_of
 from deformkit.operators import OPERATORS
-from deformkit.ort_adapter import specs_of
 from kernel_calls import Call, assert_none, bits_of, tactics
 from model_files import case_model, to_numpy
 from random_cases import MANY_TILES_CASES, MODEL_LIKE_CASES, attention
@@ -122,10 +121,8 @@ def test_each_thread_gets_its_own_message():
     at_once(work)
 
 
-@pytest.mark.parametrize("adapter", ADAPTERS)
 @pytest.mark.parametrize("case", BASIC_CASES, ids=case_id)
-def test_onnxruntime_sessions_shared_and_apart(case, adapter, tmp_path, monkeypatch):
-    choose(adapter, native_libraries.ONNXRUNTIME, monkeypatch)
+def test_onnxruntime_sessions_shared_and_apart(case, tmp_path):
     _, feed = case_model(case, tmp_path / "m.onnx")
     shared, first = deformkit.ort_session(tmp_path / "m.onnx"), next(iter(feed))
     feeds = [feed | {first: feed[first] + thread} for thread in range(THREADS)]
@@ -141,7 +138,7 @@ def test_onnxruntime_sessions_shared_and_apart(case, adapter, tmp_path, monkeypa
 @cache
 def second_context():
     """A Gpu in a context of its own, as pycuda makes them. It lasts as long as the process."""
-    from deformkit.gpu.driver import Gpu, call, cuda
+    from deformkit.runtimes.cuda.driver import Gpu, call, cuda
 
     call(cuda.cuCtxCreate, None, 0, call(cuda.cuDeviceGet, Gpu().index))
     try:
@@ -153,8 +150,8 @@ def second_context():
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", [*BASIC_CASES, *MANY_TILES_CASES], ids=case_id)
 def test_plugin_contexts_in_two_cuda_contexts(case, trt):
-    from deformkit.gpu.driver import Gpu
-    from deformkit.trt.plugin_host import PluginContext, PluginHost
+    from deformkit.runtimes.cuda.driver import Gpu
+    from deformkit.runtimes.tensorrt.plugin_host import PluginContext, PluginHost
 
     arrays, gpus = list(map(to_numpy, case.inputs(torch.float16))), (Gpu(0), second_context())
     host = PluginHost(Kernel(case.op_type, case.attributes), specs_of(arrays), channels_last=True)

@@ -8,8 +8,8 @@ import pytest
 import deformkit
 from deformkit import InputError
 from deformkit.checking.report import Stage, Status
-from deformkit.engine_note import EngineNote
 from deformkit.passes import pipeline
+from deformkit.runtimes.tensorrt.note import EngineNote
 from foreign_files import convert, operators, write
 from model_files import DEFORMABLE_SHAPES, PLUGIN, deformable_model, draw, from_text, plain_model, require, save
 

@@ -12,8 +12,8 @@ from adapters import require_library
 from cases import BASIC_CASES, CASES_BY_ID, FLOAT_DTYPES
 from deformkit import native_libraries
 from deformkit.kernel import Kernel
+from deformkit.numpy_kernels import specs_of
 from deformkit.operators import OPERATORS
-from deformkit.ort_adapter import specs_of
 from model_files import to_numpy
 
 CHECKOUT = Path(__file__).parents[1]

@@ -9,7 +9,7 @@ import torch
 
 from cases import case_id, deform_conv, masked_conv
 from deformkit.kernel import Constants, Kernel
-from deformkit.ort_adapter import run_kernel
+from deformkit.numpy_kernels import run_kernel
 from kernel_calls import Call, assert_none, bits_of, reference_failures
 
 WEIGHT = 2

@@ -11,8 +11,9 @@ import pytest
 import torch
 
 import deformkit
-from deformkit import DeformkitError, InputError, callback_errors
+from deformkit import DeformkitError, InputError
 from deformkit.checking.report import Stage, Status
+from deformkit.runtimes.tensorrt import callback_errors
 from model_files import (
     DEFORMABLE_SHAPES,
     PLAIN_SHAPES,

@@ -10,11 +10,10 @@ import onnx_ir as ir
 import pytest
 
 import deformkit
-from adapters import ADAPTERS, choose
 from cases import BASIC_CASES, CASES_BY_ID
-from deformkit import InputError, native_libraries
+from deformkit import InputError
 from deformkit.kernel import Kernel
-from deformkit.ort_adapter import run_kernel, specs_of
+from deformkit.numpy_kernels import run_kernel, specs_of
 from model_files import PLUGIN, draw, from_text, save, to_numpy
 
 CYCLES = 1000
@@ -81,7 +80,7 @@ def test_c_interface():
 
 
 def test_plugin_through_its_life(trt):
-    from deformkit.trt.plugin_host import PluginHost, describe
+    from deformkit.runtimes.tensorrt.plugin_host import PluginHost, describe
 
     case = CASES_BY_ID["deform_conv-basic"]
     kernel, specs = Kernel(case.op_type, case.attributes), specs_of(list(map(to_numpy, case.inputs())))
@@ -97,8 +96,8 @@ def test_plugin_through_its_life(trt):
 
 
 def test_plugins_that_tensorrt_creates_and_deletes(trt):
-    from deformkit.trt.builder import LOGGER, create_network
-    from deformkit.trt.sdk import PLUGIN_OBSTACLE
+    from deformkit.runtimes.tensorrt.builder import LOGGER, create_network
+    from deformkit.runtimes.tensorrt.sdk import PLUGIN_OBSTACLE
 
     if PLUGIN_OBSTACLE:
         pytest.skip(PLUGIN_OBSTACLE)
@@ -117,9 +116,7 @@ def test_plugins_that_tensorrt_creates_and_deletes(trt):
     assert leak_per_cycle(cycle) == 0
 
 
-@pytest.mark.parametrize("adapter", ADAPTERS)
-def test_onnxruntime_session(adapter, tmp_path, monkeypatch):
-    choose(adapter, native_libraries.ONNXRUNTIME, monkeypatch)
+def test_onnxruntime_session(tmp_path):
     # onnxruntime itself keeps some 30 bytes of every session, so a cycle is one of a session's ten nodes.
     nodes = " ".join(f"x{index + 1} = ai.deformkit.TINShift(x{index}, shift)" for index in range(10))
     model = from_text(f"g (float[1, 4, 2, 3] x0, int32[1, 2] shift) => (float[1, 4, 2, 3] x10) {{ {nodes} }}")

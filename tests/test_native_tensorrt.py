@@ -24,8 +24,8 @@ from model_files import (
 
 trt = import_tensorrt()
 
-from deformkit.trt import engine, sdk  # noqa: E402
-from deformkit.trt.host_code import has_host_code  # noqa: E402
+from deformkit.runtimes.tensorrt import engine, sdk  # noqa: E402
+from deformkit.runtimes.tensorrt.host_code import has_host_code  # noqa: E402
 
 PRODUCTS = [name for name in ("tensorrt", "tensorrt_rtx", "tensorrt_lean_bindings") if find_spec(name)]
 LIST_PLUGINS = """if True:

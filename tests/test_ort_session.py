@@ -8,9 +8,8 @@ import pytest
 import torch
 
 import deformkit
-from adapters import ADAPTERS, choose
 from cases import BASIC_CASES, CASES, CASES_BY_ID, case_id
-from deformkit import InputError, native_libraries, ort_adapter
+from deformkit import InputError
 from model_files import PLUGIN, case_model, deformable_model, draw, from_text, run_python, save
 
 SHIFT = f"ai.deformkit.TINShift <{PLUGIN}>"
@@ -18,44 +17,21 @@ FEED = {"x": draw(2, 4, 6, 5), "shift": np.array([[1, -1], [0, 2]], np.int32)}
 NUMPY_CASES = [case for case in CASES if all(tensor.dtype != torch.bfloat16 for tensor in case.inputs())]
 
 
-@pytest.fixture(params=ADAPTERS, autouse=True)
-def adapter(request, monkeypatch):
-    return choose(request.param, native_libraries.ONNXRUNTIME, monkeypatch)
-
-
-@pytest.fixture
-def assert_runs(adapter, monkeypatch):
-    """Checks the operator and the input types of each kernel that Python ran. Native ops leave it none to run."""
-    runs, run_kernel = [], ort_adapter.run_kernel
-
-    def record(kernel, inputs, *others):
-        runs.append((kernel.operator.name, [array.dtype for array in inputs]))
-        return run_kernel(kernel, inputs, *others)
-
-    monkeypatch.setattr(ort_adapter, "run_kernel", record)
-
-    def check(expected):
-        assert runs == (expected if adapter == "python" else [])
-
-    return check
-
-
 def shifted(x, shift):
     return CASES_BY_ID["tin_shift-basic"].expected([torch.from_numpy(x), torch.from_numpy(shift)]).numpy()
 
 
 @pytest.mark.parametrize("case", NUMPY_CASES, ids=case_id)
-def test_kernels_run_in_place_of_the_bodies(case, tmp_path, assert_runs):
+def test_kernels_run_in_place_of_the_bodies(case, tmp_path):
     tensors, feed = case_model(case, tmp_path / "m.onnx")
     (output,) = deformkit.ort_session(tmp_path / "m.onnx").run(None, feed)
     case.check(output, tensors)
-    assert_runs([(case.op_type, [array.dtype for array in feed.values()])])
 
 
 @pytest.mark.parametrize("coordinate_dtype", [None, torch.float32], ids=["same", "fp32_coordinates"])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("case", BASIC_CASES, ids=case_id)
-def test_half_types(case, dtype, coordinate_dtype, tmp_path, assert_runs):
+def test_half_types(case, dtype, coordinate_dtype, tmp_path):
     tensors, feed = case_model(case, tmp_path / "m.onnx", dtype, coordinate_dtype)
     session = deformkit.ort_session(tmp_path / "m.onnx")
     expected = case.expected(tensors)
@@ -67,10 +43,9 @@ def test_half_types(case, dtype, coordinate_dtype, tmp_path, assert_runs):
     binding.bind_output("output", "cpu", 0, output_type, tuple(output.shape), output.data_ptr())
     session.run_with_iobinding(binding)
     case.check(output, tensors, expected)
-    assert_runs([(case.op_type, [array.dtype for array in feed.values()])])
 
 
-def test_external_data_from_another_folder(tmp_path, monkeypatch, assert_runs):
+def test_external_data_from_another_folder(tmp_path, monkeypatch):
     (tmp_path / "modèle un").mkdir()
     path = save(deformable_model(), tmp_path / "modèle un" / "m.onnx", external_data="m.data", size_threshold_bytes=0)
     monkeypatch.chdir(tmp_path)
@@ -78,12 +53,11 @@ def test_external_data_from_another_folder(tmp_path, monkeypatch, assert_runs):
     for shape in [(1, 8, 5, 7), (3, 8, 9, 4)]:
         feed = {"x": draw(*shape)}
         np.testing.assert_allclose(session.run(None, feed)[0], stock.run(None, feed)[0], atol=1e-4)
-    assert_runs([("DeformConv2d", [np.float32] * 3)] * 2)
     assert [(output.name, output.shape) for output in session.get_outputs()] == [("y", ["n", 16, "h", "w"])]
 
 
 @pytest.mark.parametrize("source", ["file", "options", "feed"])
-def test_a_large_weight_is_the_one_that_the_session_has(source, adapter, tmp_path, monkeypatch):
+def test_a_large_weight_is_the_one_that_the_session_has(source, tmp_path):
     stored, other = draw(512, 256, 1, 1), draw(512, 256, 1, 1, seed=1)
     fed = ", float[512, 256, 1, 1] w" if source == "feed" else ""
     model = from_text(f"""g (float[1, 256, 1, 1] x, float[1, 2, 1, 1] offset{fed}) => (float[1, 512, 1, 1] y) {{
@@ -95,30 +69,11 @@ def test_a_large_weight_is_the_one_that_the_session_has(source, adapter, tmp_pat
     if source == "options":
         options.add_initializer("w", replacement)
     session = deformkit.ort_session(save(model, tmp_path / "m.onnx"), options)
-    copied, run = [], ort_adapter._Call.run
-    monkeypatch.setattr(
-        ort_adapter._Call, "run", lambda call, arrays: copied.append(arrays[2].size) or run(call, arrays)
-    )
     for step in range(3):
         feed = {"x": draw(1, 256, 1, 1, seed=step), "offset": np.zeros((1, 2, 1, 1), np.float32)}
         feed |= {"w": other} if source == "feed" and step == 1 else {}
         expected = feed.get("w", other if source == "options" else stored).squeeze() @ feed["x"].squeeze()
         np.testing.assert_allclose(session.run(None, feed)[0].squeeze(), expected, atol=1e-4)
-    if adapter == "python" and source != "feed":
-        assert copied == [stored.size, 0, 0]
-
-
-@pytest.mark.parametrize("chosen", [None, "1"])
-def test_idle_threads_leave_the_cores_to_python_ops_unless_the_user_chooses(chosen, adapter, tmp_path):
-    key, options = "session.intra_op.allow_spinning", None
-    if chosen:
-        (options := ort.SessionOptions()).add_session_config_entry(key, chosen)
-    used = dynamic_shift_session(tmp_path, options).get_session_options()
-    if chosen or adapter == "python":
-        assert used.get_session_config_entry(key) == (chosen or "0")
-    else:
-        with pytest.raises(RuntimeError):
-            used.get_session_config_entry(key)
 
 
 def test_external_data_must_be_whole_and_in_the_models_folder(tmp_path):
@@ -135,7 +90,7 @@ def test_external_data_must_be_whole_and_in_the_models_folder(tmp_path):
         deformkit.ort_session(path)
 
 
-def test_nodes_in_subgraphs_and_functions(tmp_path, assert_runs):
+def test_nodes_in_subgraphs_and_functions(tmp_path):
     model = from_text(f"""nested (float[2, 4, 6, 5] x, int32[2, 2] shift, bool twice) => (float[2, 4, 6, 5] y) {{
         y = If (twice) <
             then_branch = a () => (float[2, 4, 6, 5] second) {{
@@ -150,7 +105,6 @@ def test_nodes_in_subgraphs_and_functions(tmp_path, assert_runs):
     once = shifted(**FEED)
     np.testing.assert_array_equal(session.run(None, FEED | {"twice": np.array(False)})[0], once)
     np.testing.assert_array_equal(session.run(None, FEED | {"twice": np.array(True)})[0], shifted(once, FEED["shift"]))
-    assert_runs([("TINShift", [np.float32, np.int32])] * 3)
 
 
 def dynamic_shift_session(tmp_path, options=None):
@@ -207,16 +161,13 @@ def test_a_bad_attribute_is_named(name, value, message, tmp_path):
         deformkit.ort_session(save(model, tmp_path / "m.onnx"))
 
 
-def test_imports_are_lazy_and_need_no_torch_and_onnxruntime_extensions_can_follow(tmp_path):
+def test_imports_are_lazy_and_need_no_torch(tmp_path):
     script = """if True:
         import sys, deformkit.kernel
         assert not {"onnx", "onnxruntime", "typer", "polygraphy", "cuda"} & sys.modules.keys()
         import deformkit.cli
         assert deformkit.check(sys.argv[1], shapes={"x": (2, 8, 5, 6)}).passed and deformkit.build
         assert "torch" not in sys.modules
-        sys.modules.update(torch=None, transformers=None)  # only to save time
-        import onnxruntime_extensions
-        assert deformkit.check(sys.argv[1], shapes={"x": (2, 8, 5, 6)}).passed
     """
     result = run_python("-c", script, save(deformable_model(), tmp_path / "m.onnx"))
     assert result.returncode == 0, result.stderr

@@ -13,13 +13,13 @@ from model_files import import_tensorrt, to_numpy
 trt = import_tensorrt()
 
 from deformkit import DeformkitError, InputError, native_libraries, register_plugins  # noqa: E402
-from deformkit.callback_errors import Watch  # noqa: E402
 from deformkit.kernel import Kernel  # noqa: E402
+from deformkit.numpy_kernels import specs_of  # noqa: E402
 from deformkit.operators import OPERATORS  # noqa: E402
-from deformkit.ort_adapter import specs_of  # noqa: E402
-from deformkit.trt.fields import Fields, serialized_fields  # noqa: E402
-from deformkit.trt.plugin import Creator, creator_of  # noqa: E402
-from deformkit.trt.plugin_host import PluginHost, describe  # noqa: E402
+from deformkit.runtimes.tensorrt.callback_errors import Watch  # noqa: E402
+from deformkit.runtimes.tensorrt.fields import Fields, serialized_fields  # noqa: E402
+from deformkit.runtimes.tensorrt.plugin import Creator, creator_of  # noqa: E402
+from deformkit.runtimes.tensorrt.plugin_host import PluginHost, describe  # noqa: E402
 
 INT32, FLOAT32 = trt.PluginFieldType.INT32, trt.PluginFieldType.FLOAT32
 LINEAR, HWC, HWC8 = trt.TensorFormat.LINEAR, trt.TensorFormat.HWC, trt.TensorFormat.HWC8

@@ -14,9 +14,9 @@ from model_files import import_tensorrt
 
 trt = import_tensorrt()
 
-from deformkit.trt import native_plugin  # noqa: E402
-from deformkit.trt.fields import serialized_fields  # noqa: E402
-from deformkit.trt.plugin import Creator  # noqa: E402
+from deformkit.runtimes.tensorrt import native_plugin  # noqa: E402
+from deformkit.runtimes.tensorrt.fields import serialized_fields  # noqa: E402
+from deformkit.runtimes.tensorrt.plugin import Creator  # noqa: E402
 
 ROUNDS = 4000
 TYPES = {

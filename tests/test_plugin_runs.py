@@ -17,12 +17,12 @@ from deformkit.checking.compare import compare, node_tolerance  # noqa: E402
 from deformkit.checking.plugins import check_plugin  # noqa: E402
 from deformkit.checking.reference import Kernels  # noqa: E402
 from deformkit.checking.report import Stage, Status  # noqa: E402
-from deformkit.gpu.driver import Gpu, Graph  # noqa: E402
 from deformkit.model_file import load_model  # noqa: E402
-from deformkit.ort_adapter import specs_of  # noqa: E402
-from deformkit.trt.native_plugin import NativePlugin  # noqa: E402
-from deformkit.trt.plugin import Plugin  # noqa: E402
-from deformkit.trt.plugin_host import PluginContext, PluginHost  # noqa: E402
+from deformkit.numpy_kernels import specs_of  # noqa: E402
+from deformkit.runtimes.cuda.driver import Gpu, Graph  # noqa: E402
+from deformkit.runtimes.tensorrt.native_plugin import NativePlugin  # noqa: E402
+from deformkit.runtimes.tensorrt.plugin import Plugin  # noqa: E402
+from deformkit.runtimes.tensorrt.plugin_host import PluginContext, PluginHost  # noqa: E402
 
 pytestmark = pytest.mark.gpu
 

@@ -13,13 +13,11 @@ import onnx_ir as ir
 import pytest
 
 import deformkit
-from adapters import ADAPTERS, choose
 from cases import BASIC_CASES, CASES_BY_ID
-from deformkit import native_libraries
 from deformkit.kernel import Kernel
 from deformkit.model_file import load_model
+from deformkit.numpy_kernels import run_kernel, specs_of
 from deformkit.onnx_graph import single_node_model
-from deformkit.ort_adapter import run_kernel, specs_of
 from model_files import require, to_numpy
 
 RECORDS = [
@@ -56,10 +54,8 @@ def model(record, tmp_path):
     return tmp_path / "m.onnx"
 
 
-@pytest.mark.parametrize("adapter", ADAPTERS)
 @pytest.mark.parametrize("record", RECORDS)
-def test_node_runs(record, model, adapter, monkeypatch):
-    choose(adapter, native_libraries.ONNXRUNTIME, monkeypatch)
+def test_node_runs(record, model):
     assert_unchanged(deformkit.ort_session(model).run(None, feed_of(record))[0], record)
 
 
@@ -71,8 +67,8 @@ def test_node_builds(record, model, tmp_path):
 
 @pytest.mark.parametrize("record", RECORDS)
 def test_plugin_loads_with_any_of_its_tactics(record, model, trt):
-    from deformkit.trt.fields import kernel_from_fields, make_field
-    from deformkit.trt.plugin import creator_of
+    from deformkit.runtimes.tensorrt.fields import kernel_from_fields, make_field
+    from deformkit.runtimes.tensorrt.plugin import creator_of
 
     operator = load_model(model).custom_nodes[0].kernel.operator
     made = [make_field(name, np.array(values, dtype)) for name, (dtype, *values) in record["fields"].items()]
@@ -84,7 +80,7 @@ def test_plugin_loads_with_any_of_its_tactics(record, model, trt):
 
 
 def record_of(case):
-    from deformkit.trt.fields import serialized_fields
+    from deformkit.runtimes.tensorrt.fields import serialized_fields
 
     arrays, kernel = list(map(to_numpy, case.inputs())), Kernel(case.op_type, case.attributes)
     model, fields = single_node_model(case.op_type, case.attributes, specs_of(arrays)), serialized_fields(kernel)

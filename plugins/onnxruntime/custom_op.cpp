@@ -27,7 +27,7 @@ void check(OrtStatus* status) {
   if (status) throw std::runtime_error(api->GetErrorMessage(status));
 }
 
-// Turns body's exception into a status. python/deformkit/ort_adapter.py looks for the message's first word.
+// Turns body's exception into a status. runtimes/ort/session.py looks for the message's first word.
 template <class Body>
 OrtStatus* status_of(const std::string& place, Body body) noexcept {
   try {

@@ -16,10 +16,10 @@ if TYPE_CHECKING:
     from deformkit.commands.inspect import inspect
     from deformkit.commands.serve import serve
     from deformkit.commands.triton import triton
-    from deformkit.ort_adapter import ort_session
-    from deformkit.trt.engine import Engine
-    from deformkit.trt.plugin import register_plugins
-    from deformkit.trt.runner import Runner
+    from deformkit.opening import ort_session
+    from deformkit.runtimes.tensorrt.engine import Engine
+    from deformkit.runtimes.tensorrt.plugin import register_plugins
+    from deformkit.runtimes.tensorrt.runner import Runner
 
 __all__ = [
     "DeformkitError",
@@ -45,10 +45,10 @@ __all__ = [
 _COMMANDS = ("bench", "build", "check", "convert", "demo", "doctor", "export", "inspect", "serve", "triton")
 _MODULES = {
     **{command: f"commands.{command}" for command in _COMMANDS},
-    "ort_session": "ort_adapter",
-    "Engine": "trt.engine",
-    "register_plugins": "trt.plugin",
-    "Runner": "trt.runner",
+    "ort_session": "opening",
+    "Engine": "runtimes.tensorrt.engine",
+    "register_plugins": "runtimes.tensorrt.plugin",
+    "Runner": "runtimes.tensorrt.runner",
 }
 
 

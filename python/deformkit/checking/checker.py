@@ -20,7 +20,7 @@ from deformkit.memory import host_limit, require_room
 from deformkit.model_file import ModelFile
 
 if TYPE_CHECKING:
-    from deformkit.trt.runner import Runner
+    from deformkit.runtimes.tensorrt.runner import Runner
 
 _COPIES = 3  # that a run holds of its inputs and of the tensors at deformkit's nodes
 _NOISIER = 3  # how many times the CPU's error in the same precision an engine's may be, and not be looked into
@@ -114,7 +114,7 @@ class Checker:
 
     def _open_plugins(self) -> Callable[[NodeRun], Outcome] | None:
         try:
-            from deformkit.gpu.driver import Gpu
+            from deformkit.runtimes.cuda.driver import Gpu
 
             gpu = Gpu()
             from deformkit.checking.plugins import check_plugin

@@ -4,9 +4,9 @@ from deformkit.checking.compare import Outcome, compare
 from deformkit.checking.reference import NodeRun
 from deformkit.checking.report import Status
 from deformkit.errors import DeformkitError
-from deformkit.gpu.driver import Gpu
-from deformkit.ort_adapter import specs_of
-from deformkit.trt.plugin_host import PluginContext, PluginHost
+from deformkit.numpy_kernels import specs_of
+from deformkit.runtimes.cuda.driver import Gpu
+from deformkit.runtimes.tensorrt.plugin_host import PluginContext, PluginHost
 
 
 def check_plugin(run: NodeRun, gpu: Gpu, tolerance: float) -> Outcome:

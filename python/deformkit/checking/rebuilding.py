@@ -18,7 +18,7 @@ from deformkit.passes.pipeline import save
 from deformkit.shapes import Profile
 
 if TYPE_CHECKING:
-    from deformkit.trt.runner import Runner
+    from deformkit.runtimes.tensorrt.runner import Runner
 
 
 def chosen_names(source: ModelFile) -> list[str]:
@@ -43,7 +43,7 @@ class Rebuilder:
 
     def showing(self, names: Iterable[str]) -> "Runner":
         """An engine whose outputs include these tensors, and its choices."""
-        from deformkit.trt.runner import Runner
+        from deformkit.runtimes.tensorrt.runner import Runner
 
         chosen = chosen_names(self.source)
         model = tapped(self.source, [*names, *chosen])

@@ -10,15 +10,16 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 import onnxruntime as ort
-from onnx_ir.passes.common import NameFixPass, RemoveUnusedFunctionsPass
+from onnx_ir.passes.common import RemoveUnusedFunctionsPass
 
 from deformkit.checking.choices import Arrays, Chooser, Pins, Result, choosing_nodes
 from deformkit.checking.roles import BATCH_AXES
 from deformkit.checking.suppression import Suppressor
+from deformkit.checking.taps import Tap
 from deformkit.model_file import CustomNode, ModelFile, tensors, values
-from deformkit.ort_adapter import KernelSession, quiet_options, read_weights_beside, translated_errors
-from deformkit.passes.editing import FLOAT, HALF_TYPES, Nodes
+from deformkit.passes.editing import FLOAT, HALF_TYPES, Nodes, fix_names, inputs_of
 from deformkit.passes.precision import widen
+from deformkit.runtimes.ort.session import CPU_PROVIDER, Session, read_weights_beside, translated_errors, trial_options
 
 _LARGE = 1 << 21  # elements
 
@@ -48,13 +49,6 @@ def _widen(array: np.ndarray) -> np.ndarray:
     return array.astype(np.float32) if array.dtype in (dtype.numpy() for dtype in HALF_TYPES) else array
 
 
-def _options() -> ort.SessionOptions:
-    options = quiet_options()
-    options.enable_cpu_mem_arena = False  # it would keep each session's largest run, and a check has several
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # the sessions and numpy take turns
-    return options
-
-
 def _run(session: ort.InferenceSession, feed: Arrays) -> dict[str, np.ndarray]:
     with translated_errors("these inputs"):
         outputs = session.run(None, {name: _widen(array) for name, array in feed.items()})
@@ -77,13 +71,16 @@ class _Reference:
             (Suppressor if node.op_type == "NonMaxSuppression" else Chooser)(node, number)
             for number, node in enumerate(choosing_nodes(model))
         ]
-        NameFixPass()(model)
+        fix_names(model)
 
     def evaluate(self, feed: Arrays, pins: Pins | None = None) -> Result:
+        return self._evaluate(self._session, feed, pins)
+
+    def _evaluate(self, session: ort.InferenceSession, feed: Arrays, pins: Pins | None) -> Result:
         pinned = dict(feed)
         for number, chooser in enumerate(self._choosers):
             pinned |= chooser.feed((pins or {}).get(number))
-        outputs = _run(self._session, pinned)
+        outputs = _run(session, pinned)
         return Result(outputs, [chooser.take(outputs) for chooser in self._choosers])
 
     def as_pins(self, chosen: list[np.ndarray]) -> Pins:
@@ -99,26 +96,61 @@ def _round(value: ir.Value, dtype: ir.DataType) -> None:
     casts.nodes[0].replace_input_with(0, value)
 
 
+def _restore_types(custom: CustomNode) -> None:
+    """Have a node of a widened model compute in the types that the file gave it."""
+    node, casts = custom.node, Nodes()
+    for index, (value, dtype) in enumerate(zip(inputs_of(node), custom.dtypes, strict=True)):
+        node.replace_input_with(index, casts.cast(value, dtype))
+    node.prepend(casts.nodes)
+    if (dtype := custom.dtypes[0]) != FLOAT:
+        output, back = node.outputs[0], Nodes()
+        back.replace(output, back.op("Cast", output, to=FLOAT))
+        back.nodes[0].replace_input_with(0, output)
+        output.type = ir.TensorType(dtype)
+
+
 class Kernels(_Reference):
     """Runs a model on the CPU kernels, each in the types that the file gives its node."""
 
     def __init__(self, source: ModelFile, rounded: bool = False) -> None:
         super().__init__(source, rounded)
-        originals = dict(zip(self._source.custom_nodes, source.custom_nodes, strict=True))
-        runs: dict[CustomNode, NodeRun] = {}
+        self._nodes = source.custom_nodes
+        for custom in self._source.custom_nodes:
+            _restore_types(custom)
+        fix_names(self._source.model)
 
-        def observe(node: CustomNode, inputs: list[np.ndarray], output: np.ndarray) -> None:
-            runs.setdefault(originals[node], NodeRun(originals[node], inputs, output))
+    @cached_property
+    def _session(self) -> ort.InferenceSession:
+        return Session(self._source, trial_options())
 
-        self._session = KernelSession(self._source, _options(), observer=observe)
-        self._nodes, self._runs = source.custom_nodes, runs
-        self._folded = dict(runs)  # nodes with constant inputs run only while the session is made
+    @cached_property
+    def _tapped(self) -> tuple[ort.InferenceSession, list[list[Tap]]]:
+        """A session that also gives each node's inputs and its output."""
+        copy, taps = self._source.copy(), list[list[Tap]]()
+        for number, custom in enumerate(copy.custom_nodes):
+            node, taps = custom.node, [*taps, []]
+            assert isinstance(node.graph, ir.Graph)
+            for place, value in enumerate([*inputs_of(node), *node.outputs]):
+                casts = Nodes()
+                shown = casts.cast(value, FLOAT) if value.dtype in HALF_TYPES else value
+                node.append(casts.nodes)
+                assert shown.dtype is not None
+                taps[-1].append(Tap(copy.model, shown, node.graph, shown.dtype, f"deformkit.node{number}.{place}"))
+        fix_names(copy.model)
+        return Session(copy, trial_options()), taps
 
     def observe(self, feed: Arrays) -> tuple[Result, list[NodeRun]]:
-        self._runs.clear()
-        result = self.evaluate(feed)
-        runs = self._folded | self._runs
-        return result, [runs[node] for node in self._nodes if node in runs]
+        session, taps = self._tapped
+        result, runs = self._evaluate(session, feed, None), []
+        for custom, own in zip(self._nodes, taps, strict=True):
+            operator = custom.kernel.operator
+            ranks = [*(len(entry.axes) for entry in operator.inputs[: len(own) - 1]), len(operator.output_factors)]
+            arrays = [tap.take(result.outputs, rank) for tap, rank in zip(own, ranks, strict=True)]
+            if arrays[-1] is not None:
+                dtypes = (*custom.dtypes, custom.dtypes[0])
+                *inputs, output = (np.asarray(a, t.numpy()) for a, t in zip(arrays, dtypes, strict=True))
+                runs.append(NodeRun(custom, inputs, output))
+        return result, runs
 
     def run(self, feed: Arrays) -> tuple[dict[str, np.ndarray], list[NodeRun]]:
         result, runs = self.observe(feed)
@@ -136,10 +168,10 @@ class Bodies(_Reference):
         return all(map(self.has_body, self._source.custom_nodes))
 
     def _open(self, model: ir.Model) -> ort.InferenceSession:
-        options = _options()
+        options = trial_options()
         read_weights_beside(self._source, options)
         with translated_errors(f"the function bodies of {self._source.path}"):
-            return ort.InferenceSession(ir.to_proto(model).SerializeToString(), options, ["CPUExecutionProvider"])
+            return ort.InferenceSession(ir.to_proto(model).SerializeToString(), options, [CPU_PROVIDER])
 
     @cached_property
     def _session(self) -> ort.InferenceSession:

@@ -19,8 +19,9 @@ from deformkit.checking.samples import Sample, plan_samples
 from deformkit.errors import InputError
 from deformkit.memory import require_room
 from deformkit.model_file import ModelFile, load_model
-from deformkit.ort_adapter import ort_session, quiet_options, translated_errors
+from deformkit.opening import ort_session
 from deformkit.passes.pipeline import runnable
+from deformkit.runtimes.ort.session import quiet_options, translated_errors
 from deformkit.serving.models import is_onnx
 from deformkit.shapes import Profile, Shapes, as_profiles, noted_profiles
 from deformkit.text import printable
@@ -124,11 +125,11 @@ def _bench_model(path: files.PathLike, profiles: list[Profile], inputs: _Inputs,
 
 def _bench_engine(path: files.PathLike, profiles: list[Profile], inputs: _Inputs, seconds: float) -> BenchReport:
     files.require(path)
-    from deformkit.gpu.arrays import DeviceArray
-    from deformkit.gpu.driver import call, cuda
-    from deformkit.trt.engine import Engine
-    from deformkit.trt.runner import Runner
-    from deformkit.trt.sdk import NAME, trt
+    from deformkit.runtimes.cuda.arrays import DeviceArray
+    from deformkit.runtimes.cuda.driver import call, cuda
+    from deformkit.runtimes.tensorrt.engine import Engine
+    from deformkit.runtimes.tensorrt.runner import Runner
+    from deformkit.runtimes.tensorrt.sdk import NAME, trt
 
     engine = Engine(path)
     shapes = {name: [None if n < 0 else n for n in engine.native.get_tensor_shape(name)] for name in engine.inputs}

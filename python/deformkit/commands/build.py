@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from deformkit import files
-from deformkit.engine_note import EngineNote
 from deformkit.errors import InputError, MachineError
 from deformkit.model_file import load_model
 from deformkit.passes.pipeline import Conversion, converted, serializable
+from deformkit.runtimes.tensorrt.note import EngineNote
 from deformkit.shapes import Profile, Shapes, complete, format_profile, known_profiles, profiles_as_json
 
 
@@ -61,8 +61,8 @@ def build(
 
     warnings = []
     with files.replacing(output) as draft:  # finds a bad path before the long build
-        from deformkit.trt import sdk
-        from deformkit.trt.builder import build_engine
+        from deformkit.runtimes.tensorrt import sdk
+        from deformkit.runtimes.tensorrt.builder import build_engine
 
         if cache and sdk.IS_RTX:
             warnings.append(f"{sdk.NAME} keeps no timing cache, so {cache} was neither read nor written")
@@ -79,8 +79,8 @@ def build(
 
 def _unserved_gpu() -> str | None:
     try:
-        from deformkit.gpu.driver import Gpu
-        from deformkit.trt.engine import require_support
+        from deformkit.runtimes.cuda.driver import Gpu
+        from deformkit.runtimes.tensorrt.engine import require_support
 
         gpu = Gpu()
     except MachineError:

@@ -16,14 +16,14 @@ from deformkit.checking.rebuilding import Rebuilder
 from deformkit.checking.report import CheckReport, Stage, Status
 from deformkit.checking.reproducer import Call
 from deformkit.checking.samples import plan_samples
-from deformkit.engine_note import read_note
 from deformkit.errors import InputError, MachineError
 from deformkit.model_file import REPLACE_UNKNOWN, ModelFile, load_model, unknown_operators
 from deformkit.passes.pipeline import Conversion, adopted, optimised, serializable
+from deformkit.runtimes.tensorrt.note import read_note
 from deformkit.shapes import Profile, Shapes, as_profiles, noted_profiles
 
 if TYPE_CHECKING:
-    from deformkit.trt.runner import Runner
+    from deformkit.runtimes.tensorrt.runner import Runner
 
 
 def check(
@@ -136,7 +136,7 @@ def _open_engine(path: files.PathLike | None, source: ModelFile, report: CheckRe
         return None
     files.require(path)
     try:
-        from deformkit.trt.runner import Runner
+        from deformkit.runtimes.tensorrt.runner import Runner
 
         runner = Runner(path)
     except MachineError as error:

@@ -47,10 +47,9 @@ def _export() -> str:
 
 
 def _onnxruntime() -> str:
-    from deformkit.ort_adapter import ort
+    import onnxruntime as ort
 
-    adapter = "native" if native_libraries.ONNXRUNTIME.in_use() else "Python"
-    return f"onnxruntime {ort.__version__}, with deformkit's CPU kernels as {adapter} ops"
+    return f"onnxruntime {ort.__version__}"
 
 
 def _native(library: native_libraries.NativeLibrary) -> str:
@@ -59,16 +58,16 @@ def _native(library: native_libraries.NativeLibrary) -> str:
 
 
 def _build() -> str:
-    from deformkit.trt import sdk
-    from deformkit.trt.builder import create_network
+    from deformkit.runtimes.tensorrt import sdk
+    from deformkit.runtimes.tensorrt.builder import create_network
 
     create_network()
     return sdk.NAME
 
 
 def _plugins() -> str:
-    from deformkit.trt import sdk
-    from deformkit.trt.plugin import register_plugins
+    from deformkit.runtimes.tensorrt import sdk
+    from deformkit.runtimes.tensorrt.plugin import register_plugins
 
     if sdk.PLUGIN_OBSTACLE:
         raise MachineError(sdk.PLUGIN_OBSTACLE)
@@ -78,14 +77,14 @@ def _plugins() -> str:
 
 
 def _gpu() -> str:
-    from deformkit.gpu.driver import Gpu
+    from deformkit.runtimes.cuda.driver import Gpu
 
     return str(Gpu())
 
 
 def _engines() -> str:
-    from deformkit.gpu.driver import Gpu
-    from deformkit.trt.engine import require_support
+    from deformkit.runtimes.cuda.driver import Gpu
+    from deformkit.runtimes.tensorrt.engine import require_support
 
     require_support(Gpu())
     return "a one-layer engine was built, and loaded on the GPU"

@@ -9,10 +9,10 @@ import onnx
 import onnx_ir as ir
 
 from deformkit import files
-from deformkit.engine_note import read_note
 from deformkit.model_file import load_model, operator_name
 from deformkit.operators import DOMAIN
 from deformkit.passes.pipeline import Conversion, converted
+from deformkit.runtimes.tensorrt.note import read_note
 from deformkit.serving.models import is_onnx
 from deformkit.shapes import Profile, Shapes, format_profile, known_profiles, profiles_as_json
 from deformkit.text import printable
@@ -88,7 +88,7 @@ def _describe(values: Iterable[ir.Value]) -> dict[str, Tensor]:
 
 def _inspect_engine(path: files.PathLike) -> InspectReport:
     files.require(path)
-    from deformkit.trt.engine import Engine
+    from deformkit.runtimes.tensorrt.engine import Engine
 
     engine = Engine(path)
     native = engine.native

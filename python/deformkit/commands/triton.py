@@ -15,13 +15,13 @@ from deformkit.memory import require_room
 from deformkit.model_file import ModelFile, load_model
 from deformkit.operators import PLUGIN_NAMESPACE
 from deformkit.passes.pipeline import require_fit, runnable
+from deformkit.runtimes.tensorrt.host_code import has_host_code
+from deformkit.runtimes.tensorrt.plan_header import require_whole
 from deformkit.serving import batching as batches
 from deformkit.serving import config as configs
 from deformkit.serving import repository as layout
 from deformkit.serving.models import Arrays, Model, is_onnx, open_engine, open_onnx
 from deformkit.shapes import Profile, ShapeRange, Shapes, as_profiles, complete, known_profiles, shapes_at
-from deformkit.trt.host_code import has_host_code
-from deformkit.trt.plan_header import require_whole
 
 _BACKENDS = {"ONNX model": ("onnxruntime", "python"), "engine": ("tensorrt", "python")}
 _HOST_CODE_OPTION = "--backend-config=tensorrt,version-compatible=true"
@@ -122,7 +122,7 @@ def _choose_backend(is_engine: bool, backend: str | None) -> tuple[str, list[str
 
 def _uses_rtx() -> bool:
     try:
-        from deformkit.trt.sdk import IS_RTX
+        from deformkit.runtimes.tensorrt.sdk import IS_RTX
     except MachineError:
         return False
     return IS_RTX

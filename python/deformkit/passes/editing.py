@@ -132,4 +132,18 @@ def insert_after(value: ir.Value, nodes: Sequence[ir.Node]) -> None:
 def tidy(model: ir.Model) -> None:
     RemoveUnusedNodesPass()(model)
     RemoveUnusedOpsetsPass(process_functions=False)(model)
+    fix_names(model)
+
+
+def fix_names(model: ir.Model) -> None:
+    """Make every name unique. NameFixPass lets a subgraph reuse an outer one, which onnxruntime refuses."""
     NameFixPass()(model)
+    taken = set(ir.convenience.create_value_mapping(model.graph, include_subgraphs=False))
+    for graph in model.graph.subgraphs():
+        outputs = (value for node in graph for value in node.outputs)
+        for value in dict.fromkeys([*graph.inputs, *graph.initializers.values(), *outputs]):
+            name = value.name
+            while name and (name in taken or (name != value.name and name in graph.initializers)):
+                name += "_"
+            value.name = name
+            taken.add(str(name))

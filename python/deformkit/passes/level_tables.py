@@ -8,7 +8,7 @@ import onnx_ir as ir
 from deformkit.errors import InputError
 from deformkit.kernel import Kernel
 from deformkit.model_file import ModelFile, extents, infer_shapes, values
-from deformkit.ort_adapter import run_kernel
+from deformkit.numpy_kernels import run_kernel
 from deformkit.passes.constants import evaluate
 from deformkit.passes.editing import inputs_of
 from deformkit.shapes import Profile, format_shapes, shapes_at

@@ -13,9 +13,9 @@ from deformkit.errors import DeformkitError
 from deformkit.memory import host_limit, require_room
 from deformkit.model_file import ModelFile, extents, validated
 from deformkit.operators import DOMAIN, DOMAIN_VERSION
-from deformkit.ort_adapter import KernelSession, quiet_options, translated_errors
 from deformkit.passes.editing import FLOAT, Unsupported, constant_of, tidy
 from deformkit.passes.precision import widen
+from deformkit.runtimes.ort.session import Session, translated_errors, trial_options
 from deformkit.shapes import Profile, Shape, format_shapes, shapes_at
 
 _Extents = Mapping[str, Shape] | tuple[int, int]  # each input's shape, or a guess for the even and the odd axes
@@ -127,10 +127,7 @@ class Probe:
             return self._open(part).run(None, {f"input{i}": array for i, array in enumerate(feed.values())})
 
     def _open(self, model: ir.Model) -> ort.InferenceSession:
-        options = quiet_options()
-        options.enable_cpu_mem_arena = False
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # numpy works between the runs
-        return KernelSession(validated(self.path, model), options)
+        return Session(validated(self.path, model), trial_options())
 
 
 def _shape(value: ir.Value, batch: int, others: _Extents) -> Shape:

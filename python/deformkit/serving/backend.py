@@ -13,8 +13,8 @@ import numpy as np
 import triton_python_backend_utils as triton
 
 from deformkit.errors import DeformkitError, InputError, MachineError
-from deformkit.gpu import dlpack
 from deformkit.model_file import load_model
+from deformkit.runtimes.cuda import dlpack
 from deformkit.serving import FORMAT, FORMAT_PARAMETER, MODEL_PARAMETER
 from deformkit.serving.models import Arrays, Tensor, is_onnx, open_engine, open_onnx
 

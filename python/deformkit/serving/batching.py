@@ -10,8 +10,7 @@ import onnx_ir as ir
 from deformkit.errors import InputError, TooLarge
 from deformkit.memory import require_room
 from deformkit.model_file import values
-from deformkit.ort_adapter import HALF_TYPES
-from deformkit.passes.editing import subgraphs
+from deformkit.passes.editing import HALF_TYPES, subgraphs
 from deformkit.serving.models import Arrays, Model, Tensor
 from deformkit.shapes import Shape
 

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from deformkit.errors import InputError
 from deformkit.files import PathLike
 from deformkit.model_file import ModelFile, extents
-from deformkit.ort_adapter import open_session, quiet_options, translated_errors
+from deformkit.runtimes.ort.session import Session, quiet_options, translated_errors
 from deformkit.shapes import Profile, Shape
 
 Arrays = Mapping[str, np.ndarray]
@@ -47,7 +47,7 @@ def is_onnx(path: PathLike) -> bool:
 def open_onnx(source: ModelFile, threads: int = 0) -> Model:
     options = quiet_options()
     options.intra_op_num_threads = threads
-    session = open_session(source.copy(), options)
+    session = Session(source, options)
     inputs = {name: _describe(value, extents(value)) for name, value in source.inputs.items()}
     # onnxruntime's shapes are the file's, completed by inference.
     shapes = {
@@ -64,8 +64,8 @@ def open_onnx(source: ModelFile, threads: int = 0) -> Model:
 
 
 def open_engine(path: PathLike, device: int | None = None) -> Model:
-    from deformkit.trt.engine import Engine
-    from deformkit.trt.runner import Runner
+    from deformkit.runtimes.tensorrt.engine import Engine
+    from deformkit.runtimes.tensorrt.runner import Runner
 
     engine = Engine(path, device)
     inputs, outputs = (

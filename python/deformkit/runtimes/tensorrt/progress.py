@@ -3,8 +3,8 @@
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
 
+from deformkit.runtimes.tensorrt.sdk import trt
 from deformkit.text import printable
-from deformkit.trt.sdk import trt
 
 
 class BuildProgress(trt.IProgressMonitor):

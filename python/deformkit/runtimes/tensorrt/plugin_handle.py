@@ -8,7 +8,7 @@ import ctypes
 import weakref
 from typing import Any
 
-from deformkit.trt.sdk import trt
+from deformkit.runtimes.tensorrt.sdk import trt
 
 
 class PluginHandle(trt.IPluginV3):

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import onnx_ir as ir
 
-from deformkit import callback_errors
 from deformkit.errors import InputError, MachineError
+from deformkit.runtimes.tensorrt import callback_errors
 from deformkit.text import printable_lines
 
 _PRODUCTS = {"tensorrt": "TensorRT", "tensorrt_rtx": "TensorRT-RTX"}

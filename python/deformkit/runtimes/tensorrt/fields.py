@@ -14,7 +14,7 @@ import numpy as np
 from deformkit.errors import InputError
 from deformkit.kernel import Kernel
 from deformkit.operators import Operator
-from deformkit.trt.sdk import trt
+from deformkit.runtimes.tensorrt.sdk import trt
 
 FORMAT_VERSION = 1
 VERSION_FIELD = "format_version"

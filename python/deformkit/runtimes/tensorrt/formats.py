@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from deformkit.kernel import Kernel, TensorSpec
-from deformkit.trt.sdk import ONNX_TYPES, trt
+from deformkit.runtimes.tensorrt.sdk import ONNX_TYPES, trt
 
 LINEAR = trt.TensorFormat.LINEAR
 CHANNELS_LAST = {

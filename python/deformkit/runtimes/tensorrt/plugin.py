@@ -6,15 +6,15 @@ from contextlib import ExitStack
 from functools import cache, partial, wraps
 from typing import Any, ParamSpec, TypeVar
 
-from deformkit import callback_errors, native_libraries
+from deformkit import native_libraries
 from deformkit.errors import DeformkitError, InputError, MachineError
 from deformkit.kernel import BoundKernel, Kernel
 from deformkit.operators import OPERATORS, PLUGIN_NAMESPACE, PLUGIN_VERSION, Operator
-from deformkit.trt import fields, formats
-from deformkit.trt.library_alias import alias_library
-from deformkit.trt.native_plugin import NativeCreator, plugin_library
-from deformkit.trt.plugin_handle import PluginHandle
-from deformkit.trt.sdk import IS_RTX, NAME, trt
+from deformkit.runtimes.tensorrt import callback_errors, fields, formats
+from deformkit.runtimes.tensorrt.library_alias import alias_library
+from deformkit.runtimes.tensorrt.native_plugin import NativeCreator, plugin_library
+from deformkit.runtimes.tensorrt.plugin_handle import PluginHandle
+from deformkit.runtimes.tensorrt.sdk import IS_RTX, NAME, trt
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")

@@ -6,15 +6,15 @@ from typing import Any
 import numpy as np
 
 from deformkit import files
-from deformkit.callback_errors import Watch
 from deformkit.errors import InputError, MachineError
-from deformkit.gpu.driver import Gpu
+from deformkit.runtimes.cuda.driver import Gpu
+from deformkit.runtimes.tensorrt import sdk
+from deformkit.runtimes.tensorrt.callback_errors import Watch
+from deformkit.runtimes.tensorrt.host_code import has_host_code
+from deformkit.runtimes.tensorrt.plan_header import builder_version, require_whole
+from deformkit.runtimes.tensorrt.plugin import register_plugins
+from deformkit.runtimes.tensorrt.sdk import LOGGER, ONNX_TYPES, trt
 from deformkit.shapes import Profile, ShapeRange
-from deformkit.trt import sdk
-from deformkit.trt.host_code import has_host_code
-from deformkit.trt.plan_header import builder_version, require_whole
-from deformkit.trt.plugin import register_plugins
-from deformkit.trt.sdk import LOGGER, ONNX_TYPES, trt
 
 
 class Engine:
@@ -95,7 +95,7 @@ def _deserialize(plan: Any, allow_host_code: bool = False) -> Any:
 
 def require_support(gpu: Gpu) -> None:
     """Raise MachineError, with what to install, unless TensorRT can build a one-layer engine and load it on `gpu`."""
-    from deformkit.trt.builder import create_network
+    from deformkit.runtimes.tensorrt.builder import create_network
 
     with gpu, Watch() as watch:
         builder, network = create_network()

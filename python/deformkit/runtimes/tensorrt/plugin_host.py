@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from deformkit.gpu.arrays import DeviceArray
-from deformkit.gpu.driver import Gpu, Stream
 from deformkit.kernel import Kernel, TensorSpec
-from deformkit.trt import formats
-from deformkit.trt.fields import Fields
-from deformkit.trt.plugin import creator_of
-from deformkit.trt.sdk import ONNX_TYPES, TRT_TYPES, trt
+from deformkit.runtimes.cuda.arrays import DeviceArray
+from deformkit.runtimes.cuda.driver import Gpu, Stream
+from deformkit.runtimes.tensorrt import formats
+from deformkit.runtimes.tensorrt.fields import Fields
+from deformkit.runtimes.tensorrt.plugin import creator_of
+from deformkit.runtimes.tensorrt.sdk import ONNX_TYPES, TRT_TYPES, trt
 
 _POISON = 0xFF  # NaN in every float type
 

@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from deformkit.callback_errors import Watch
 from deformkit.errors import InputError, MachineError
 from deformkit.files import PathLike
-from deformkit.gpu.arrays import DeviceArray, View, is_torch_tensor, view
-from deformkit.gpu.driver import Gpu, Graph, Stream
+from deformkit.runtimes.cuda.arrays import DeviceArray, View, is_torch_tensor, view
+from deformkit.runtimes.cuda.driver import Gpu, Graph, Stream
+from deformkit.runtimes.tensorrt.callback_errors import Watch
+from deformkit.runtimes.tensorrt.engine import Engine
+from deformkit.runtimes.tensorrt.sdk import IS_RTX, trt
 from deformkit.shapes import Shape, format_profile, format_shape, format_shapes
-from deformkit.trt.engine import Engine
-from deformkit.trt.sdk import IS_RTX, trt
 
 _ALIGNMENT = 256  # what TensorRT asks of each input's and output's address
 

@@ -1,4 +1,4 @@
-"""Carry errors out of callbacks. TensorRT swallows their exceptions, and onnxruntime-extensions aborts on them."""
+"""Carry errors out of callbacks. TensorRT swallows their exceptions."""
 
 from threading import get_ident
 from types import TracebackType

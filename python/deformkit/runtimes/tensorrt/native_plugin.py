@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from deformkit import callback_errors, native_libraries
+from deformkit import native_libraries
 from deformkit.errors import InputError, MachineError
-from deformkit.trt.fields import make_field
-from deformkit.trt.sdk import trt
+from deformkit.runtimes.tensorrt import callback_errors
+from deformkit.runtimes.tensorrt.fields import make_field
+from deformkit.runtimes.tensorrt.sdk import trt
 
 _BAD_INPUT = 1
 _MAX_DIMS = 8

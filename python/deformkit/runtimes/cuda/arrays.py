@@ -9,9 +9,9 @@ import ml_dtypes
 import numpy as np
 
 from deformkit.errors import InputError
-from deformkit.gpu import dlpack
-from deformkit.gpu.driver import LEGACY_STREAM, Gpu, Stream, call, cuda, release_with
 from deformkit.kernel import row_major_strides
+from deformkit.runtimes.cuda import dlpack
+from deformkit.runtimes.cuda.driver import LEGACY_STREAM, Gpu, Stream, call, cuda, release_with
 from deformkit.shapes import Shape
 
 _BFLOAT16_TYPE_STRINGS = ("<V2", "|V2")  # the array interfaces have no code for it
@@ -26,6 +26,20 @@ class DeviceArray:
         with gpu:
             self.pointer = int(call(cuda.cuMemAlloc, max(self.nbytes, 1)))
         release_with(self, _free, (gpu, self.pointer))
+
+    @classmethod
+    def copy_of(cls, gpu: Gpu, array: np.ndarray) -> "DeviceArray":
+        copy = cls(gpu, array.shape, array.dtype)
+        copy.copy_from(array)
+        return copy
+
+    def copy_from(self, array: np.ndarray) -> None:
+        """Fill it from a host array of the same shape and type. The copy is complete on return."""
+        array = np.asarray(array, order="C")
+        if self.nbytes:
+            with self.gpu:
+                call(cuda.cuMemcpyHtoD, self.pointer, array.ctypes.data, self.nbytes)
+                call(cuda.cuStreamSynchronize, 0)  # a copy from pageable memory may return early
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:

@@ -1,0 +1,94 @@
+"""An onnxruntime session in which deformkit's kernels take the place of its nodes' function bodies."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+from weakref import WeakSet
+
+import onnxruntime as ort
+from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
+
+from deformkit import native_libraries
+from deformkit.errors import InputError, MachineError
+from deformkit.model_file import REPLACE_UNKNOWN, ModelFile
+
+CPU_PROVIDER = "CPUExecutionProvider"
+_FATAL_ONLY = 4
+_NATIVE_PREFIX = "deformkit: "  # starts the messages of libdeformkit_ort.so
+_REMEDIES = {
+    "is not a registered function/op": REPLACE_UNKNOWN,
+    "No Op registered": REPLACE_UNKNOWN,
+    "Failed to allocate memory": "Give a smaller --shape",
+}
+_GPU_FAILURES = ("CUDA failed", "CUDA failure", "CUDA error", "CUBLAS failure")
+_registered: WeakSet[ort.SessionOptions] = WeakSet()
+
+
+@contextmanager
+def translated_errors(model: object) -> Iterator[None]:
+    """Turn onnxruntime's exceptions, which share no base class, into deformkit's."""
+    try:
+        yield
+    except Exception as error:
+        # An I/O binding and a provider that fails to start raise a plain RuntimeError.
+        if type(error).__module__ != ort_errors.__name__ and type(error) is not RuntimeError:
+            raise
+        if isinstance(error, ort_errors.NotImplemented) or any(sign in str(error) for sign in _GPU_FAILURES):
+            raise MachineError(f"onnxruntime can't run {model} on this machine: {error}") from None
+        remedies = (f". {remedy}" for symptom, remedy in _REMEDIES.items() if symptom in str(error))
+        raise InputError(f"onnxruntime refused {model}: {error}{next(remedies, '')}") from None
+
+
+def quiet_options() -> ort.SessionOptions:
+    """Session options that leave errors to the exceptions that carry them."""
+    options = ort.SessionOptions()
+    options.log_severity_level = _FATAL_ONLY
+    return options
+
+
+def trial_options() -> ort.SessionOptions:
+    """For a session that runs a few times, in turn with numpy and with other sessions."""
+    options = quiet_options()
+    options.enable_cpu_mem_arena = False  # it would keep each session's largest run
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    return options
+
+
+def read_weights_beside(source: ModelFile, options: ort.SessionOptions) -> None:
+    # As bytes: the interpreter inside Triton takes file names for ASCII, whatever the locale.
+    folder = os.fsencode(source.path.parent.resolve())
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
+
+
+def _raising_refusals(method: Callable[..., Any]) -> Callable[..., Any]:
+    def run(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return method(*args, **kwargs)
+        except (ort_errors.InvalidArgument, RuntimeError) as error:  # the second comes from an I/O binding
+            _, found, reason = str(error).partition(f"Status Message: {_NATIVE_PREFIX}")
+            if found:
+                raise (MachineError if any(sign in reason for sign in _GPU_FAILURES) else InputError)(reason) from None
+            raise
+
+    return run
+
+
+class Session(ort.InferenceSession):
+    """It never moves to the CPU after a provider's failure, as onnxruntime's own sessions do."""
+
+    def __init__(
+        self, source: ModelFile, options: ort.SessionOptions | None = None, providers: Sequence[Any] | None = None
+    ) -> None:
+        options = options or quiet_options()
+        read_weights_beside(source, options)
+        with translated_errors(source.path):
+            if options not in _registered:  # a second registration is an error
+                options.register_custom_ops_library(os.fsencode(native_libraries.ONNXRUNTIME.require()))
+                _registered.add(options)
+            model = source.serialize(function_bodies=False)
+            super().__init__(model, options, providers or [CPU_PROVIDER], enable_fallback=False)
+
+    run = _raising_refusals(ort.InferenceSession.run)
+    run_with_ort_values = _raising_refusals(ort.InferenceSession.run_with_ort_values)
+    run_with_iobinding = _raising_refusals(ort.InferenceSession.run_with_iobinding)
