@@ -2,7 +2,7 @@
 
 import logging
 
-from deformkit.cli import checking, examination, route, serving  # noqa: F401  (importing them adds their commands)
+from deformkit.cli import checking, examination, exporting, machine, route, serving  # noqa: F401  (adds commands)
 from deformkit.cli.base import app, end_cleanly_on_signals
 
 

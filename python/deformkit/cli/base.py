@@ -10,6 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
+from deformkit import progress
 from deformkit.errors import DeformkitError, MachineError
 from deformkit.text import printable_lines
 
@@ -32,6 +33,8 @@ Precision = Annotated[
     str | None,
     typer.Option(metavar="fp32|fp16|bf16", help="Compute in this type. The inputs and outputs keep theirs."),
 ]
+Device = Annotated[str | None, typer.Option(metavar="cpu|cuda", help="The default is a GPU if one works here.")]
+Tf32 = Annotated[bool, typer.Option("--tf32", help="Let a GPU round fp32 products to TF32, for speed.")]
 Portable = Annotated[bool, typer.Option("--portable", help="Use standard operators only, and so no plugins.")]
 ShapeOptions = Annotated[
     list[str] | None,
@@ -72,10 +75,11 @@ def _explain(error: BaseException) -> tuple[str, int] | None:
     return None
 
 
-def run(command: Callable[[], Any], as_json: bool) -> None:
+def run(command: Callable[[], Any], as_json: bool, shows_progress: bool = True) -> None:
     """Print a command's report, or its error, and exit with the matching status."""
     try:
-        with redirect_stdout(sys.stderr):  # what models and libraries print is no part of the report
+        # What models and libraries print is no part of the report.
+        with redirect_stdout(sys.stderr), progress.showing(shows_progress):
             report = command()
     except BaseException as error:
         if (explanation := _explain(error)) is None:

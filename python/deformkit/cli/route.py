@@ -1,6 +1,5 @@
-"""The commands that take a model to a checked engine."""
+"""The commands that convert a model and build an engine."""
 
-import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,41 +7,7 @@ import typer
 
 import deformkit
 from deformkit.cli.base import Json, Model, Output, Portable, Precision, ShapeOptions, app, run
-from deformkit.errors import InputError
 from deformkit.shapes import parse_options
-
-
-@app.command()
-def demo(
-    out: Annotated[Path | None, typer.Option(metavar="DIR", help="Keep the model and the engine here.")] = None,
-    as_json: Json = False,
-) -> None:
-    """Export, build and check a model of all seven operators."""
-    stdout = sys.stdout
-    say = None if as_json else lambda message: print(message, file=stdout, flush=True)
-    run(lambda: deformkit.demo(out, say), as_json)
-
-
-@app.command()
-def export(
-    source: Annotated[str, typer.Argument(metavar="MODULE:FACTORY|hf:NAME_OR_DIR", show_default=False)],
-    output: Output,
-    shape: ShapeOptions = None,
-    checkpoint: Annotated[Path | None, typer.Option(metavar="FILE", help="Weights to load into the model.")] = None,
-    as_json: Json = False,
-) -> None:
-    """Export a PyTorch model to ONNX.
-
-    Each NAME is an argument of the model's forward. The axes whose minimum and maximum differ stay dynamic.
-    """
-
-    def command() -> Any:
-        profiles = parse_options(shape or ())
-        if len(profiles) != 1:
-            raise InputError("Give each of the model's inputs one --shape NAME:SHAPE, as in --shape x:1x3x640x640")
-        return deformkit.export(source, output, profiles[0], checkpoint)
-
-    run(command, as_json)
 
 
 @app.command()
@@ -89,9 +54,3 @@ def build(
         "progress": True,
     }
     run(lambda: deformkit.build(model, output, parse_options(shape or ()), timing_cache, tf32, **options), as_json)
-
-
-@app.command()
-def doctor(as_json: Json = False) -> None:
-    """Say what this machine can do, and what to install for the rest."""
-    run(deformkit.doctor, as_json)

@@ -144,4 +144,4 @@ def serve(
             pass
         raise typer.Exit
 
-    run(command, as_json)
+    run(command, as_json, shows_progress=False)

@@ -95,7 +95,6 @@ class Conversion:
 
 def adopted(source: ModelFile, profiles: Sequence[Profile]) -> tuple[ModelFile, Conversion]:
     """The same computation, in nodes that deformkit can run. `source` is used up."""
-    _refuse_hard_links(source)
     # In earlier versions every initializer has to be an input too.
     source.model.ir_version = max(source.model.ir_version, onnx.IR_VERSION_2019_1_22)
     RemoveInitializersFromInputsPass()(source.model)
@@ -160,13 +159,6 @@ def converted(
         precision_type(precision)  # before the slow passes
     source, conversion = adopted(source, profiles)
     return optimised(source, conversion, profiles, precision, portable), conversion
-
-
-def _refuse_hard_links(source: ModelFile) -> None:
-    """ONNX's libraries read no such weights, which could be any file of the disk."""
-    for path in source.files - {source.path.resolve()}:
-        if path.stat().st_nlink > 1:
-            raise InputError(f"The weights file {path} is a hard link, which ONNX refuses. Put a copy in its place")
 
 
 def _normalise_nodes(source: ModelFile) -> None:

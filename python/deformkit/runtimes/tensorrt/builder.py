@@ -17,6 +17,7 @@ from deformkit import files, native_libraries
 from deformkit.errors import InputError, MachineError
 from deformkit.model_file import REPLACE_UNKNOWN, ModelFile, unknown_operators
 from deformkit.operators import PLUGIN_NAMESPACE
+from deformkit.progress import showing
 from deformkit.runtimes.tensorrt import sdk
 from deformkit.runtimes.tensorrt.callback_errors import Watch
 from deformkit.runtimes.tensorrt.plugin import register_plugins
@@ -73,8 +74,9 @@ def build_engine(
     _require_plugin_layers(source, network)
     _refuse_shape_inputs(network)
 
-    monitor = BuildProgress(progress)
-    with Watch() as watch, G_LOGGER.verbosity(G_LOGGER.CRITICAL + 1), monitor.bars, ThreadPoolExecutor(1) as worker:
+    quiet = G_LOGGER.verbosity(G_LOGGER.CRITICAL + 1)
+    with Watch() as watch, quiet, showing(progress) as bars, ThreadPoolExecutor(1) as worker:
+        monitor = BuildProgress(bars)
         try:
             settings = backend.CreateConfig(profiles=list(map(_convert, profiles)), tf32=tf32, progress_monitor=monitor)
             with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # TensorRT-RTX's timing cache

@@ -1,0 +1,33 @@
+"""The command that writes a PyTorch model as an ONNX file."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import deformkit
+from deformkit.cli.base import Json, Output, ShapeOptions, app, run
+from deformkit.errors import InputError
+from deformkit.shapes import parse_options
+
+
+@app.command()
+def export(
+    source: Annotated[str, typer.Argument(metavar="MODULE:FACTORY|hf:NAME_OR_DIR", show_default=False)],
+    output: Output,
+    shape: ShapeOptions = None,
+    checkpoint: Annotated[Path | None, typer.Option(metavar="FILE", help="Weights to load into the model.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Export a PyTorch model to ONNX.
+
+    Each NAME is an argument of the model's forward. The axes whose minimum and maximum differ stay dynamic.
+    """
+
+    def command() -> Any:
+        profiles = parse_options(shape or ())
+        if len(profiles) != 1:
+            raise InputError("Give each of the model's inputs one --shape NAME:SHAPE, as in --shape x:1x3x640x640")
+        return deformkit.export(source, output, profiles[0], checkpoint)
+
+    run(command, as_json)
