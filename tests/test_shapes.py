@@ -2,7 +2,7 @@ import onnx_ir as ir
 import pytest
 
 from deformkit import InputError
-from deformkit.shapes import ShapeRange, as_profiles, complete, parse_options
+from deformkit.shapes import ShapeRange, as_profiles, complete, parse_options, require_multiples, trial_shapes
 
 INPUTS = {
     "image": ir.val("image", ir.DataType.FLOAT, ir.Shape(["n", 3, "h", "w"])),
@@ -53,3 +53,39 @@ def test_inputs_that_share_extents_need_no_shape():
 def test_bad_shapes(options, message):
     with pytest.raises(InputError, match=message):
         profile(*options)
+
+
+@pytest.mark.parametrize(
+    ("option", "expected"),
+    [
+        ("a:1x3x8x8,b:1x4", {"a": "1x3x8x8", "b": "1x4"}),
+        ("a:1,2,3,b:4x1,5x1,6x1,0:7", {"a": "1,2,3", "b": "4x1,5x1,6x1", "0": "7"}),
+        ("'a:0':1x3,'b:0':2", {"a:0": "1x3", "b:0": "2"}),
+        ("a:0:1x3,b,c:0:2", {"a:0": "1x3", "b,c:0": "2"}),
+    ],
+)
+def test_inputs_joined_by_commas_as_for_trtexec(option, expected):
+    assert parse_options([option]) == [expected]
+
+
+def test_multiples():
+    require_multiples({"image": (1, 3, 16, 12), "mask": (1, 5, 5)}, {"image": (1, 1, 8, 4)})
+    with pytest.raises(InputError, match=r"Axis 2 of input 'image' must be a multiple of 8.*1x3x12x16"):
+        require_multiples({"image": (1, 3, 12, 16)}, {"image": (1, 1, 8, 4)})
+
+
+@pytest.mark.parametrize("factor", [1, 8])
+def test_trial_shapes_are_odd_oblong_and_in_range(factor):
+    whole = profile("image:1x3x32x32,2x3x64x64,8x3x128x128")
+    trials = trial_shapes(whole, {"image": (1, 1, factor, factor)}, INPUTS, count=6)
+    assert len(trials) > 3
+    for trial in trials:
+        n, _, h, w = trial["image"]
+        assert whole["image"].holds(trial["image"])
+        assert (trial["mask"], trial["table"]) == ((n, h, w), (4, 2))
+        assert len({n, 3, h, w, 4, 2}) == 6
+        assert (h % (2 * factor), w % (2 * factor)) == (factor, factor)
+
+
+def test_a_fixed_profile_has_one_trial():
+    assert trial_shapes(as_profiles({"a": "2x2"})[0], {}, {}) == [{"a": (2, 2)}]

@@ -1,6 +1,8 @@
 """Input shapes: the SHAPE syntax, and optimisation profiles fitted to a model's inputs."""
 
 import json
+import math
+import random
 import re
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
@@ -17,6 +19,7 @@ if TYPE_CHECKING:
 
 Shape = tuple[int, ...]
 METADATA_KEY = "deformkit.shapes"  # where `deformkit export` notes its shapes in the ONNX file
+MULTIPLES_KEY = "deformkit.multiples"  # and what `--multiple-of` said
 _LARGEST_EXTENT = 2**63 - 1
 
 
@@ -59,7 +62,7 @@ def shapes_at(profile: Profile, point: str) -> dict[str, Shape]:
 def parse_options(options: Iterable[str]) -> list[dict[str, str]]:
     """Group NAME:SHAPE options into profiles. A name's second mention belongs to the second profile, and so on."""
     profiles: list[dict[str, str]] = []
-    for option in options:
+    for option in (part for joined in options for part in _split_inputs(joined)):
         name, _, shape = option.rpartition(":")
         if not name:
             raise InputError(f"--shape takes NAME:SHAPE, as in images:1x3x640x640, but got {option!r}")
@@ -67,6 +70,14 @@ def parse_options(options: Iterable[str]) -> list[dict[str, str]]:
             profiles.append({})
         next(profile for profile in profiles if name not in profile)[name] = shape
     return profiles
+
+
+def _split_inputs(option: str) -> list[str]:
+    """trtexec joins inputs with commas, as in a:1x3,b:1x4, and quotes a name that holds a colon."""
+    parts = re.findall(r"(.+?):([\dxX,]*\d)(?:,(?=.+:)|$)", option)
+    if ",".join(map(":".join, parts)) != option:
+        return [option]
+    return [re.sub("^'(.+)'$", r"\1", name) + ":" + shape for name, shape in parts]
 
 
 def as_profiles(shapes: Shapes | None) -> list[Profile]:
@@ -104,9 +115,97 @@ def noted_profiles(source: "ModelFile") -> list[Profile]:
         raise InputError(f"The {METADATA_KEY} metadata of {source.path} is damaged. Pass --shape") from None
 
 
+def noted_multiples(source: "ModelFile") -> dict[str, Shape]:
+    """For each input that has such a limit, the number that each of its extents must be a multiple of."""
+    try:
+        return as_multiples(json.loads(source.model.metadata_props.get(MULTIPLES_KEY, "{}")))
+    except (AttributeError, TypeError, ValueError):
+        raise InputError(f"The {MULTIPLES_KEY} metadata of {source.path} is damaged. Export the model again") from None
+
+
+def as_multiples(multiples: Mapping[str, Any] | None) -> dict[str, Shape]:
+    """Each value is a string such as 1x1x8x8, or a sequence of numbers."""
+    ranges = {name: _as_range(name, value) for name, value in (multiples or {}).items()}
+    for name, factors in ranges.items():
+        if factors.minimum != factors.maximum or 0 in factors.best:
+            raise InputError(
+                f"The multiples of {name!r} must be like 1x1x8x8, with 1 for a free axis, but got {factors}"
+            )
+    return {name: factors.best for name, factors in ranges.items()}
+
+
+def require_multiples(shapes: Mapping[str, Shape], multiples: Mapping[str, Shape]) -> None:
+    """Refuse shapes at which the model is known to be wrong. A wrong rank is left for others to report."""
+    for name, shape in shapes.items():
+        for axis, (extent, factor) in enumerate(zip(shape, multiples.get(name, ()), strict=False)):
+            if extent % factor:
+                raise InputError(
+                    f"Axis {axis} of input {name!r} must be a multiple of {factor}, as the model was exported with "
+                    f"--multiple-of, but its shape is {format_shape(shape)}. Pad or resize it"
+                )
+
+
+def require_profile_multiples(profiles: Iterable[Profile], multiples: Mapping[str, Shape]) -> None:
+    for profile in profiles:
+        for point in ShapeRange._fields:
+            require_multiples(shapes_at(profile, point), multiples)
+
+
 def known_profiles(source: "ModelFile", shapes: Shapes | None) -> list[Profile]:
     """The profiles that the user gave, or else those noted at export, with every input in each. There may be none."""
-    return [complete(profile, source.inputs) for profile in as_profiles(shapes) or noted_profiles(source)]
+    profiles = [complete(profile, source.inputs) for profile in as_profiles(shapes) or noted_profiles(source)]
+    require_profile_multiples(profiles, noted_multiples(source))
+    return profiles
+
+
+def trial_shapes(
+    profile: Profile,
+    multiples: Mapping[str, Shape],
+    inputs: Mapping[str, "ir.Value"],
+    count: int = 3,
+    seed: int = 0,
+) -> list[dict[str, Shape]]:
+    """Up to `count` sets of shapes inside a profile, at which nothing is equal or divisible by chance.
+
+    As far as its range allows, each dynamic extent differs from all other extents and from its own minimum, best and
+    maximum, and is odd, or an odd multiple. Axes that share a symbol in `inputs` stay equal. The first set lies near
+    the best shapes, the second near the minimum, and the others anywhere.
+    """
+    symbols: dict[str, list[object]] = {}
+    axes: dict[object, tuple[int, ...]] = {}
+    factors: dict[object, int] = {}
+    for name, shapes in profile.items():
+        declared = inputs[name].shape if name in inputs else None
+        symbols[name] = []
+        for axis, extents in enumerate(zip(*shapes, strict=True)):
+            symbol = (getattr(declared[axis], "value", None) if declared is not None else None) or (name, axis)
+            symbols[name].append(symbol)
+            axes[symbol] = extents
+            factors[symbol] = math.lcm(factors.get(symbol, 1), multiples[name][axis] if name in multiples else 1)
+
+    generator = random.Random(seed)
+    trials: list[dict[str, Shape]] = []
+    for index in range(count):
+        chosen = {symbol: low for symbol, (low, _, high) in axes.items() if low == high}
+        # The narrowest ranges have the least choice, so they choose first.
+        for symbol, (low, best, high) in sorted(axes.items(), key=lambda item: item[1][2] - item[1][0]):
+            near = (best, low)[index] if index < 2 else generator.randint(low, high)
+            chosen[symbol] = _unusual_extent(axes[symbol], factors[symbol], near, set(chosen.values()), generator)
+        trial = {name: tuple(chosen[symbol] for symbol in own) for name, own in symbols.items()}
+        if trial not in trials:
+            trials.append(trial)
+    return trials
+
+
+def _unusual_extent(bounds: tuple[int, ...], factor: int, near: int, taken: set[int], generator: random.Random) -> int:
+    low, best, high = bounds
+    nearby = (factor * (near // factor + step) for step in range(-16, 17))
+
+    def flaws(extent: int) -> tuple[object, ...]:
+        distance = abs(extent - near) / factor + 4 * generator.random()
+        return extent < 2, extent in taken, extent in bounds, extent // factor % 2 == 0, distance
+
+    return min((extent for extent in nearby if low <= extent <= high), key=flaws, default=best)
 
 
 def profiles_as_json(profiles: Iterable[Profile]) -> list[dict[str, Any]]:
