@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from deformkit.checking.parts import LOCAL_FACTOR, worst_part
 from deformkit.checking.report import Status
 from deformkit.shapes import format_shape
 
@@ -15,7 +16,6 @@ from deformkit.shapes import format_shape
 _NODE_TOLERANCES = {ir.DataType.FLOAT: 2e-4, ir.DataType.FLOAT16: 2e-3, ir.DataType.BFLOAT16: 1.6e-2}
 _MODEL_TOLERANCES = {ir.DataType.FLOAT: 2e-3, ir.DataType.FLOAT16: 2e-2, ir.DataType.BFLOAT16: 8e-2}
 _OPERATORS_THAT_ONLY_COPY = ("TINShift", "PSAMask")
-LOCAL_FACTOR = 4  # how many times the tolerance one element or one slice may be off
 _SMALLEST_SLICE = 512  # elements. In fewer, one sensitive row of a detector would stand out
 _SMALLEST_ROW = 16
 _VISIBLE_CHANGE = 1 / 8  # of a tolerance, which is still more than rounding takes away
@@ -75,6 +75,11 @@ def compare(actual: np.ndarray, expected: np.ndarray, tolerance: float) -> Outco
         largest = max(relative, worst / LOCAL_FACTOR, local / LOCAL_FACTOR)
         excess = largest / tolerance if tolerance else math.inf if largest else 0.0
         remarks = [f"error {local:.1e} in {place}"] if local > LOCAL_FACTOR * max(tolerance, relative / 2) else []
+        if 0 < excess <= 1 and (part := worst_part(got, wanted, tolerance)).excess > excess:
+            excess = part.excess
+            if excess > 1:
+                detail += f", but {part.place} is wrong for its own scale, with error {part.error:.1e}"
+                return Outcome(Status.FAILED, detail, relative, worst, excess, errors)
         rows = range(1, len(got) if got.ndim > 1 and got[0].size >= _SMALLEST_ROW else 0)
         least = tolerance * math.sqrt(mean_square) * peak
         if row := next((i for i in rows if _is_copy(got[i], got[0], wanted[i], wanted[0], least)), None):
