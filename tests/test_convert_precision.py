@@ -189,3 +189,18 @@ def test_the_engine_computes_in_the_half_type(precision, tmp_path):
     report = deformkit.check(path, engine)
     assert report.passed, report
     assert max(row.relative_error for row in report.of(Stage.ENGINE)) > {"fp16": 5e-5, "bf16": 5e-4}[precision]
+
+
+@half_types
+@pytest.mark.parametrize(
+    ("equation", "operands"), [("nc,cd,d->nd", "h, square, gain"), ("nc,c,cd->nd", "h, gain, square")]
+)
+def test_an_einsums_third_operand_is_no_bias(equation, operands, precision, tmp_path):
+    text = f"""g (float[4, 96] x) => (float[4, 5] y) {{
+        h = MatMul(x, square)
+        scores = Einsum <equation = "{equation}"> ({operands})
+        y, indices = TopK(scores, k)
+    }}"""
+    path = write(tmp_path / "m.onnx", text, square=draw(96, 96, scale=0.1), gain=draw(96), k=np.int64([5]))
+    assert input_types(convert(path, precision)[1], "Einsum") == [[TYPES[precision]] * 3]
+    assert conversion_error(path, precision) < {"fp16": 2e-3, "bf16": 2e-2}[precision]

@@ -1,5 +1,6 @@
 """Write fp32, fp16 or bf16 into a graph, whose inputs and outputs keep their types."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +26,9 @@ from deformkit.passes.fp32_rules import Fp32Plan, is_layer, mask_deciders
 from deformkit.passes.opset import require_opset
 
 PRECISIONS = {"fp32": FLOAT, "fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
+# Given the model in fp32 and what the rules make of it, the further nodes that must stay in fp32.
+Keep = Callable[[ir.Model, Fp32Plan], set[ir.Node]]
+_BIASED = ("Conv", "ConvTranspose", "Gemm")  # another layer's third input is no bias
 _BFLOAT16_OPSET = 22  # the first in which convolutions and pooling take it
 
 
@@ -42,18 +46,19 @@ def precision_type(precision: str) -> ir.DataType:
     return PRECISIONS[precision]
 
 
-def convert_precision(model: ir.Model, precision: str) -> Layers:
-    dtype = precision_type(precision)
+def convert_precision(model: ir.Model, precision: str, keep: Keep = lambda *_: set()) -> Layers:
+    dtype, kept = precision_type(precision), set()
     if dtype == ir.DataType.BFLOAT16:
         require_opset(model, _BFLOAT16_OPSET, "bf16")
     infer_shapes(model)
     if dtype == FLOAT or not _layers(model, dtype).converted:  # the author of a mixed model had reasons for its mix
         _widen_inside(model)
         if dtype != FLOAT:
-            _narrow(model, dtype)
+            kept = _narrow(model, dtype, keep)
         tidy(model)
     layers = _layers(model, dtype)
-    if not layers.converted and (layers.others or all(value.dtype != dtype for value in values(model))):
+    is_fp32 = not layers.converted and (layers.others or all(value.dtype != dtype for value in values(model)))
+    if is_fp32 and not any(map(is_layer, kept)):
         raise InputError(
             f"No layer of this model can run in {precision}: each computes coordinates, holds numbers outside that "
             "type's range, is quantized, or follows a node of unknown type. Leave out --precision"
@@ -118,12 +123,16 @@ def _cast_output(value: ir.Value, dtype: ir.DataType) -> None:
             value.graph.outputs[index] = result
 
 
-def _narrow(model: ir.Model, dtype: ir.DataType) -> None:
+def _narrow(model: ir.Model, dtype: ir.DataType, keep: Keep) -> set[ir.Node]:
+    """Returns what `keep` chose."""
     IdentityEliminationPass()(model)  # TensorRT's parser wants some weights as initializers, not behind a Cast
     infer_shapes(model)
-    for layer in Fp32Plan(model, dtype).offset_layers:
-        _split_off_bias(layer)
+    kept = keep(model, plan := Fp32Plan(model, dtype))
+    for layer in plan.offset_layers:
+        if layer.op_type in _BIASED and layer not in kept:
+            _split_off_bias(layer)
     plan = Fp32Plan(model, dtype)
+    plan.nodes |= kept
     was_float = {value for value in values(model) if value.type == ir.TensorType(FLOAT)}
     # Asked first, because the answers depend on the types that are about to change.
     wanted = {
@@ -152,6 +161,7 @@ def _narrow(model: ir.Model, dtype: ir.DataType) -> None:
     for value in {value: None for graph in model.graphs() for value in graph.outputs}:
         if value in was_float and value.dtype == dtype:
             _cast_output(value, FLOAT)
+    return kept
 
 
 def _converted(value: ir.Value, dtype: ir.DataType) -> ir.Value:
