@@ -132,8 +132,7 @@ class Fp32Plan:
         """The weight of a learned layer. Other products, such as a camera's projection, are geometry."""
         if op_of(node) in ("Conv", "ConvTranspose"):
             return node.inputs[1]
-        operands = inputs_of(node) if op_of(node) == "Einsum" else inputs_of(node)[:2]
-        weights = (value for value in operands if value in self._constants)
+        weights = (value for value in inputs_of(node)[:2] if value in self._constants)
         return next((value for value in weights if _size(value) > _GEOMETRY_WEIGHTS), None) if is_layer(node) else None
 
     def _keep_coordinates(self) -> set[ir.Value]:
