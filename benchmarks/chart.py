@@ -1,6 +1,7 @@
 """Draw the README's chart from the table that gpu_kernels.py prints: the fp16 speed-up over the fastest peer."""
 
 import argparse
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -65,15 +66,17 @@ def draw(ratios: Ratios) -> Figure:
     return figure
 
 
+def save(make_figure: Callable[[], Figure], path: Path) -> None:
+    with mpl.rc_context(STYLE):
+        make_figure().savefig(path, transparent=True, metadata={"Date": None, "Creator": None})
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("table", type=Path, nargs="?", default=DOCS / "performance.md")
     parser.add_argument("--out", type=Path, default=DOCS / "speed.svg", help="an SVG or PNG file")
     options = parser.parse_args()
-    with mpl.rc_context(STYLE):
-        draw(read_ratios(options.table)).savefig(
-            options.out, transparent=True, metadata={"Date": None, "Creator": None}
-        )
+    save(lambda: draw(read_ratios(options.table)), options.out)
 
 
 if __name__ == "__main__":

@@ -101,8 +101,10 @@ class Peers:
         yield Peer("mmcv", mmcv, classic)
         yield Peer("deformops", self.deformops.msda, classic)
 
-    def _deform_conv(self, workload: Workload, *_: Tensor) -> Iterator[Peer]:
+    def _deform_conv(self, workload: Workload, *given: Tensor) -> Iterator[Peer]:
         from torchvision.ops import deform_conv2d
+
+        has_bias = bool(given[3].any())  # a node with a mask but no bias is given zeros
 
         def mmcv(x: Tensor, offset: Tensor, weight: Tensor, bias: Tensor, mask: Tensor) -> Tensor:
             """mmcv's kernel and one product for each image, without its zero fills. TensorRT's plugin works so."""
@@ -112,7 +114,7 @@ class Peers:
             for image in range(len(x)):
                 self.mmcv.deform_im2col(x[image], offset[image], mask[image], *geometry, columns)
                 torch.mm(weight.flatten(1), columns, out=output[image].flatten(1))
-            return output.add_(bias[:, None, None])
+            return output.add_(bias[:, None, None]) if has_bias else output
 
         def vision(*inputs: Tensor) -> Tensor:
             return deform_conv2d(*inputs[:4], mask=inputs[4], **workload.attributes)

@@ -6,7 +6,6 @@ Each side takes its best memory format, and each peer its best launch shape for 
 import argparse
 import copy
 import re
-import sys
 from collections.abc import Callable
 from functools import partial
 from operator import attrgetter
@@ -15,30 +14,24 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torchvision.models import resnet50
 
 from deformkit_torch.calling import tensors_in
 from deformkit_torch.nn import DCNv4, ModulatedDeformConv2dPack, MSDeformAttn
+from networks import flash_intern_image, resnet50_dcn, seeded
 from peer_kernels import Peer, Peers
 from timing import gpu_microseconds
 from workloads import DETR_LEVELS, Workload
-
-sys.path.append(str(Path(__file__).parents[1] / "samples"))
-from deployment import seeded
-from flash_intern_image import flash_intern_image
 
 OFFSET_LAYERS = ("conv_offset", "offset_mask", "sampling_offsets")
 CALLS = 3  # in a row, so that the host can run ahead as it would in a loop
 
 
-def resnet50_dcn() -> nn.Module:
-    """Up to c5, with modulated convolutions from c3 on. Their biases stand for a folded batch normalisation."""
-    model = resnet50()
+def folded_resnet50_dcn() -> nn.Module:
+    """The biases of its deformable convolutions stand for a folded batch normalisation."""
+    model = resnet50_dcn(ModulatedDeformConv2dPack)
     for block in (*model.layer2, *model.layer3, *model.layer4):
-        plain = block.conv2
-        block.conv2 = ModulatedDeformConv2dPack(plain.in_channels, plain.out_channels, 3, plain.stride, 1)
         block.bn2 = nn.Identity()
-    return nn.Sequential(*list(model.children())[:-2])
+    return model
 
 
 class EncoderLayer(nn.Module):
@@ -81,7 +74,7 @@ class Case(NamedTuple):
 CASES = [
     Case(
         "ResNet-50-DCN, 800x1344",
-        partial(seeded, resnet50_dcn),
+        partial(seeded, folded_resnet50_dcn),
         (1, 3, 800, 1344),
         ("mmcv",),
         (torch.channels_last, torch.contiguous_format),

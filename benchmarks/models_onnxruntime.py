@@ -1,0 +1,94 @@
+"""Time the files of model_zoo.py in onnxruntime on the GPU, and add a row for each to the results.
+
+ours.onnx runs as `deformkit bench` runs it. Each stock file runs in a plain session with onnxruntime's default of TF32,
+with `prefer_nhwc` off and on, and as a CUDA graph if it can be one. Inputs and outputs stay on the GPU.
+"""
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import onnxruntime as ort
+
+from deformkit import runtimes
+from deformkit.runtimes.base import CUDA, Arrays, Replay
+from deformkit.runtimes.cuda.driver import Gpu
+from deformkit.runtimes.ort.cuda import CUDA_PROVIDER
+from deformkit.runtimes.ort.session import trial_options
+from jobs import run_jobs
+from model_timing import (
+    ONNXRUNTIME,
+    OURS,
+    STOCK,
+    STOCK_FILES,
+    Row,
+    chosen_files,
+    error_of,
+    feed_of,
+    gpu_turn,
+    milliseconds,
+    parser_for,
+    record,
+)
+
+Opened = tuple[Replay, Callable[[], Arrays], list[str]]  # with what reads the outputs, and with warnings
+
+
+def open_ours(path: Path, feed: Arrays) -> Opened:
+    runtime = runtimes.open_file(path, runtimes.Settings(CUDA))
+    return runtime.replay(feed), partial(runtime.run, feed), runtime.warnings
+
+
+def _open_plain(path: Path, feed: Arrays, nhwc: int, cuda_graph: bool) -> Opened:
+    settings = {"prefer_nhwc": nhwc, "enable_cuda_graph": int(cuda_graph)}
+    session = ort.InferenceSession(path, trial_options(), [(CUDA_PROVIDER, settings)], enable_fallback=False)
+    if CUDA_PROVIDER not in session.get_providers():
+        raise RuntimeError("onnxruntime could not load its CUDA provider")
+    binding, names = session.io_binding(), [output.name for output in session.get_outputs()]
+    inputs = {name: ort.OrtValue.ortvalue_from_numpy(array, CUDA, 0) for name, array in feed.items()}
+    for name, value in inputs.items():
+        binding.bind_ortvalue_input(name, value)
+    for name in names:
+        binding.bind_output(name, CUDA)
+    run = partial(session.run_with_iobinding, binding)
+    run()
+    return Replay(run, cuda_graph), lambda: dict(zip(names, binding.copy_outputs_to_cpu(), strict=True)), []
+
+
+def open_stock(path: Path, feed: Arrays, nhwc: int) -> Opened:
+    ort.preload_dlls()
+    try:
+        return _open_plain(path, feed, nhwc, cuda_graph=True)
+    except Exception as error:  # onnxruntime's share no base class
+        replay, outputs, _ = _open_plain(path, feed, nhwc, cuda_graph=False)
+        return replay, outputs, [" ".join(str(error).split())[:200]]
+
+
+def measure(path: Path, open_file: Callable[[Path, Arrays], Opened], row: Row) -> Row:
+    folder = path.parent
+    ort.set_default_logger_severity(3)
+    with gpu_turn(folder, alone=False):
+        replay, outputs, warnings = open_file(path, feed_of(folder))
+    with gpu_turn(folder, alone=True):
+        ms = milliseconds(replay.run)
+    with gpu_turn(folder, alone=False):
+        error = error_of(folder, outputs())
+    timed = "; ".join(["a CUDA graph" if replay.is_cuda_graph else "no CUDA graph", *warnings])
+    return row._replace(ms=ms, error=error, timed=timed, card=str(Gpu()), versions=f"onnxruntime-gpu {ort.__version__}")
+
+
+def main() -> int:
+    options = parser_for(__doc__, ["ours", *STOCK_FILES]).parse_args()
+    jobs = {}
+    for path in chosen_files(options):
+        side = OURS if path.stem.startswith("ours") else STOCK
+        stock = {f"{path.stem} {layout}": partial(open_stock, nhwc=on) for on, layout in enumerate(("NCHW", "NHWC"))}
+        for variant, open_file in ({path.stem: open_ours} if side == OURS else stock).items():
+            row = Row(path.parent.name, ONNXRUNTIME, side, variant)
+            jobs[f"{row.model} {variant}"] = partial(record, options.csv, row, partial(measure, path, open_file))
+    return 0 if run_jobs(jobs, options.jobs, options.limit) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
