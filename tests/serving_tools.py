@@ -1,6 +1,7 @@
 """Clients and models for the tests of Triton repositories and of the server."""
 
 from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
 from importlib.util import find_spec
 from threading import Barrier
 
@@ -13,12 +14,11 @@ if find_spec("tritonclient") is None:
     pytest.skip('needs tritonclient: pip install ".[serve]"', allow_module_level=True)
 
 import tritonclient.grpc
-import tritonclient.http
 from google.protobuf import text_format
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
-PROTOCOLS = {"http": tritonclient.http, "grpc": tritonclient.grpc}
+PROTOCOLS = ("http", "grpc")
 Refusal = InferenceServerException
 needs_server = pytest.mark.skipif(find_spec("pytriton") is None, reason='needs nvidia-pytriton: pip install ".[serve]"')
 
@@ -37,7 +37,7 @@ def text_model(path, text, **weights):
 
 class Client:
     def __init__(self, addresses, name, protocol="grpc"):
-        self._api, self._name = PROTOCOLS[protocol], name
+        self._api, self._name = import_module(f"tritonclient.{protocol}"), name  # HTTP's needs gevent
         self.native = self._api.InferenceServerClient(addresses[protocol])
 
     def __enter__(self):
@@ -63,13 +63,13 @@ class Client:
         return int(model.get("inference_count", 0)), int(model.get("execution_count", 0))
 
 
-def infer_at_once(addresses, name, feeds_by_client):
-    """Each client has a connection of its own, by turns HTTP and gRPC. A refusal takes the place of its answer."""
+def infer_at_once(addresses, name, feeds_by_client, protocols=PROTOCOLS):
+    """Each client has a connection of its own, in each protocol by turns. A refusal takes the place of its answer."""
     start = Barrier(len(feeds_by_client))
 
     def work(number):
         answers = []
-        with Client(addresses, name, list(PROTOCOLS)[number % 2]) as client:
+        with Client(addresses, name, protocols[number % len(protocols)]) as client:
             start.wait(60)
             for feed in feeds_by_client[number]:
                 try:

@@ -8,7 +8,8 @@ import onnxruntime as ort
 import pytest
 
 import deformkit
-from command_lines import each_command, invoke, invoke_on
+from command_lines import each_command, invoke, invoke_on, snapshot
+from deformkit.passes import pipeline
 from foreign_files import mmdeploy_case, mmdeploy_file, write
 from model_files import deformable_model, draw, require, run_python, save
 
@@ -34,6 +35,61 @@ def test_export_with_accents_and_spaces():
     invoke("export", "mes modèles/réseau 1.py:net", "-o", "sortie é/m 1.onnx", "--shape", "input:1X3X8X8")
     assert [path.name for path in Path("sortie é").iterdir()] == ["m 1.onnx"]
     assert "input:1x3x8x8" in invoke("inspect", "sortie é/m 1.onnx")
+
+
+def in_a_cache():
+    """A model as Hugging Face's cache holds it. Two revisions share its files."""
+    Path("blobs").mkdir()
+    save(deformable_model(), "m.onnx", external_data="m.data", size_threshold_bytes=0)
+    for name, blob in (("m.onnx", "aa"), ("m.data", "bb")):
+        Path(name).rename(f"blobs/{blob}").chmod(0o444)
+        for revision in ("snapshots/1", "snapshots/2"):
+            Path(revision).mkdir(parents=True, exist_ok=True)
+            Path(revision, name).symlink_to(f"../../blobs/{blob}")
+    return "snapshots/1/m.onnx"
+
+
+def hard_linked():
+    save(deformable_model(), "m.onnx", external_data="m.data", size_threshold_bytes=0)
+    Path("backup").hardlink_to("m.data")
+    return "m.onnx"
+
+
+@each_command
+@pytest.mark.parametrize("make", [in_a_cache, hard_linked])
+def test_linked_weights_open_as_in_onnxruntime(command, make):
+    path, feed = make(), {"x": draw(2, 8, 6, 7)}
+    invoke_on(command, path)
+    written = {"convert": "sortie é/out.onnx", "triton": "sortie é/repository/m/1/model.onnx"}.get(command, path)
+    (expected,) = ort.InferenceSession(save(deformable_model(), "inline.onnx")).run(None, feed)
+    np.testing.assert_allclose(deformkit.ort_session(written).run(None, feed)[0], expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("largest_inline", [0, 1 << 30])
+@pytest.mark.parametrize("revision", [1, 2])
+def test_an_output_replaces_a_link_and_not_the_file_behind_it(revision, largest_inline, monkeypatch):
+    monkeypatch.setattr(pipeline, "_LARGEST_INLINE_WEIGHTS", largest_inline)
+    path, output, feed = in_a_cache(), Path(f"snapshots/{revision}/m.onnx"), {"x": draw(2, 8, 6, 7)}
+    Path("blobs/cc").write_text("the weights of another model")
+    Path(f"{output}.data").symlink_to("../../blobs/cc")
+    blobs, (expected,) = snapshot("blobs"), ort.InferenceSession(path).run(None, feed)
+    deformkit.convert(path, output, "fp16")
+    assert (snapshot("blobs"), output.is_symlink(), output.stat().st_mode & 0o777) == (blobs, False, 0o644)
+    np.testing.assert_allclose(deformkit.ort_session(output).run(None, feed)[0], expected, atol=0.05)
+
+
+def test_no_link_to_a_commands_own_input_is_replaced():
+    path = in_a_cache()
+    Path("out.onnx.data").symlink_to("blobs/bb")
+    before = snapshot()
+    for command, output in (("convert", "snapshots/1/m.data"), ("convert", "blobs/bb"), ("convert", "out.onnx")):
+        assert "would replace" in invoke(command, path, "-o", output, status=2)
+    assert "different paths" in invoke("build", path, "-o", path, "--shape", "x:1x8x6x7", status=2)
+    assert "would replace" in invoke("check", path, "--html", "snapshots/1/m.data", status=2)
+    assert "would replace" in invoke(
+        "export", "net.py:net", "--checkpoint", "out.onnx.data", "-o", "out.onnx", status=2
+    )
+    assert snapshot() == before
 
 
 def test_nodes_out_of_order():
@@ -68,7 +124,7 @@ def test_a_session_adopts_foreign_nodes(tmp_path, providers):
 
 def test_a_repository_holds_foreign_nodes_adopted(tmp_path):
     path, feed, expected = mmdeploy_case(tmp_path)
-    assert "dynamic batching up to 32" in invoke_on("triton", path)
+    assert "dynamic batching up to 32" in invoke_on("triton", path, "--batching")
     session = ort.InferenceSession("sortie é/repository/theirs/1/model.onnx")
     np.testing.assert_allclose(session.run(None, feed)[0], expected, atol=1e-4)
 

@@ -1,7 +1,6 @@
 """A file from a stranger reads no other file, runs no code, and does not steer the terminal or the shell."""
 
 import shlex
-import shutil
 from pathlib import Path
 
 import numpy as np
@@ -53,13 +52,13 @@ def test_a_session_takes_weights_only_from_the_models_folder():
             deformkit.ort_session("inner/m.onnx")
 
 
-def test_hard_linked_weights():
+def test_a_linked_model_takes_weights_only_from_its_two_folders():
     save(deformable_model(), "m.onnx", external_data="m.data", size_threshold_bytes=0)
-    Path("elsewhere").hardlink_to("m.data")
-    assert "hard link" in invoke_on("convert", "m.onnx", status=2)
-    Path("m.data").unlink()
-    shutil.copy("elsewhere", "m.data")
-    invoke_on("convert", "m.onnx")
+    for folder in ("blobs", "snapshot"):
+        Path(folder).mkdir()
+    Path("snapshot/m.onnx").symlink_to(Path("m.onnx").rename("blobs/aa").absolute())
+    Path("snapshot/m.data").symlink_to("../m.data")
+    assert "outside the model's folder" in invoke_on("inspect", "snapshot/m.onnx", status=2)
 
 
 def test_a_private_output_stays_private():

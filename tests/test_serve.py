@@ -11,9 +11,12 @@ from contextlib import contextmanager
 from http.client import HTTPConnection
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
+import onnx
 import psutil
 import pytest
+import torch
 
 import deformkit
 from deformkit import InputError, MachineError
@@ -47,14 +50,13 @@ def exported(tmp_path_factory):
 @pytest.fixture(scope="module")
 def demo(exported):
     path, shapes = exported
-    with deformkit.serve(path, shapes=shapes, max_batch_size=8, max_queue_delay_us=20_000, http_port=0) as server:
+    options = {"batching": True, "max_batch_size": 8, "max_queue_delay_us": 20_000}
+    with deformkit.serve(path, shapes=shapes, device="cpu", http_port=0, **options) as server:
         yield server.as_json()
 
 
 @pytest.fixture(scope="module")
 def in_torch():
-    import torch
-
     from deformkit_torch.demo import demo_model
 
     model = demo_model().requires_grad_(False)
@@ -137,7 +139,15 @@ SMALL_MODELS = {
     "kinds": """m (float16[n, 2] half, bool[n, 2] flag, uint8[n, 2] byte)
         => (float16[n, 2] same, bool[n, 2] other, uint8[n, 2] copy) {
         same = Identity(half)  other = Not(flag)  copy = Identity(byte) }""",
+    "rare": """m (float[n, 4] x) => (float[n, 4] y) <float far = {4096}> {
+        m = ReduceMax(x)  c = Greater(m, far)  d = Neg(x)  y = Where(c, d, x) }""",
+    "sized": "m (float[n, h, w] x) => (float[n, h, w] y) { y = Neg(x) }",
+    "bf16": "m (bfloat16[n, 2] x) => (bfloat16[n, 2] y) { y = Identity(x) }",
     "found": "m (float[n] x) => (int64[1, k] places) { places = NonZero(x) }",
+}
+SMALL_OPTIONS = {
+    "lookup": {"inputs": {"index": np.array([3, 1, 4])}, "batching": True},
+    "sized": {"shapes": [{"x": "1x2x2,1x2x2,4x4x6"}, {"x": "1x8x2"}], "batching": True},
 }
 
 
@@ -148,8 +158,12 @@ def small(tmp_path_factory):
     deformkit.triton(save(plain_model(), folder / "old.onnx"), folder / "written", name="mixing", shapes=PLAIN_SHAPES)
     for name, text in SMALL_MODELS.items():
         path = text_model(folder / f"{name}.onnx", text, **({"table": TABLE} if "table" in text else {}))
-        inputs = {"index": np.array([3, 1, 4])} if name == "lookup" else None
-        deformkit.triton(path, folder / "written", backend="python", inputs=inputs, max_queue_delay_us=LONG_DELAY_US)
+        if name == "sized":
+            model = onnx.load(path)
+            model.metadata_props.add(key="deformkit.multiples", value='{"x": [1, 2, 1]}')
+            onnx.save(model, path)
+        options = SMALL_OPTIONS.get(name, {})
+        deformkit.triton(path, folder / "written", backend="python", max_queue_delay_us=LONG_DELAY_US, **options)
     with deformkit.serve((folder / "written").rename(folder / "dépôt 1"), http_port=0) as server:
         yield server.as_json()
 
@@ -172,6 +186,46 @@ def test_clients_of_a_model_that_mixes_rows_stay_apart(small):
     assert json.loads(get(small["http"], "/v2/models/mixing")[1])["versions"] == ["2"]
 
 
+def test_no_request_is_joined_unasked(small):
+    feeds = [[{"x": np.full((1, 4), 40_000 if client % 2 else 200, np.float32)}] for client in range(8)]
+    answers = [answer["y"][0, 0] for (answer,) in infer_at_once(small, "rare", feeds)]
+    assert answers == [200, -40_000] * 4
+
+
+def test_a_request_past_the_maximum_or_off_the_multiple_is_refused(small):
+    refused = {(1, 4, 7): "at most x:4x4x6 or x:1x8x2", (1, 8, 6): "at most", (2, 8, 2): "at most"}
+    refused[1, 3, 6] = "multiple of 2"
+    # Those of 1x8x2 fit alone, and not in one batch.
+    shapes = [*refused, (4, 4, 6), (1, 2, 1), (1, 8, 2), (1, 8, 2), (1, 8, 2)]
+    feeds = [[{"x": draw(*shape, seed=client)}] for client, shape in enumerate(shapes)]
+    for (feed,), (answer,) in zip(feeds, infer_at_once(small, "sized", feeds), strict=True):
+        if message := refused.get(feed["x"].shape):
+            assert message in str(answer)
+        else:
+            assert_close(answer, {"y": -feed["x"]}, 0)
+
+
+def test_the_converted_model_is_the_one_served(tmp_path):
+    path, feed = save(plain_model(), tmp_path / "m.onnx"), {"x": draw(2, 3, 8, 8)}
+    deformkit.convert(path, tmp_path / "fp16.onnx", "fp16")
+    exact, rounded = (deformkit.ort_session(file).run(["features"], feed)[0] for file in (path, tmp_path / "fp16.onnx"))
+    with deformkit.serve(path, device="cpu", precision="fp16", http_port=0) as server:
+        with Client(server.as_json(), "m") as client:
+            answer = client.infer(feed)["features"]
+        assert np.linalg.norm(answer - rounded) < 0.1 * np.linalg.norm(answer - exact)
+        assert "converted to fp16" in str(server)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+def test_cuda_without_a_gpu_is_an_error(tmp_path):
+    path = save(plain_model(), tmp_path / "m.onnx")
+    with pytest.raises(MachineError, match="no usable GPU"):
+        deformkit.serve(path, device="cuda", http_port=0)
+    deformkit.triton(path, tmp_path / "models", backend="python", device="cuda")
+    with pytest.raises(MachineError, match="GPU"):
+        deformkit.serve(tmp_path / "models", http_port=0)
+
+
 @pytest.mark.parametrize("protocol", PROTOCOLS)
 def test_scalars_other_types_and_empty_answers(small, protocol):
     with Client(small, "scalars", protocol) as client:
@@ -179,6 +233,9 @@ def test_scalars_other_types_and_empty_answers(small, protocol):
     feed = {"half": draw(2, 2, dtype=np.float16), "flag": np.eye(2, dtype=bool), "byte": np.uint8([[1, 2], [3, 255]])}
     with Client(small, "kinds", protocol) as client:
         assert_close(client.infer(feed), {"same": feed["half"], "other": ~feed["flag"], "copy": feed["byte"]}, 0)
+    with Client(small, "bf16", protocol) as client:
+        short = draw(3, 2, dtype=ml_dtypes.bfloat16)
+        assert_close(client.infer({"x": short}), {"y": short}, 0)
     with Client(small, "found", protocol) as client:
         assert client.infer({"x": np.float32([0, 2, 3])})["places"].tolist() == [[1, 2]]
         assert client.infer({"x": np.float32([0, 0])})["places"].shape == (1, 0)
@@ -220,8 +277,25 @@ def test_the_backend_imports_what_the_caller_can(tmp_path, monkeypatch):
 def test_a_repository_of_a_later_format_is_refused(tmp_path):
     children = psutil.Process().children(recursive=True)
     with pytest.raises(InputError, match="Upgrade deformkit"):
-        deformkit.serve(write_first_format(tmp_path, FIRST_FORMAT.replace('"1"', '"2"')), http_port=0)
+        deformkit.serve(write_first_format(tmp_path, FIRST_FORMAT.replace('"1"', '"3"')), http_port=0)
     assert psutil.Process().children(recursive=True) == children
+
+
+def test_a_model_that_never_loads_meets_the_time_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr("deformkit.serving.server.GRACE_SECONDS", 0)
+    children, repository = psutil.Process().children(recursive=True), write_first_format(tmp_path)
+    (repository / "m" / "1" / "model.py").write_text("import time\ntime.sleep(60)\n")
+    with pytest.raises(MachineError, match="--start-timeout"):
+        deformkit.serve(repository, http_port=0, start_timeout=1)
+    assert psutil.Process().children(recursive=True) == children
+
+
+def test_what_the_backend_warns_of_is_shown(tmp_path):
+    repository = write_first_format(tmp_path)
+    with (repository / "m" / "1" / "model.py").open("a") as code:
+        code.write("from deformkit.runtimes.ort.runtime import OrtRuntime\nOrtRuntime.warnings = ['Neg is slow']\n")
+    with deformkit.serve(repository, http_port=0) as server:
+        assert server.models == {"m": "on the CPU, dynamic batching up to 4\nWarning: Neg is slow"}
 
 
 def test_a_repository_for_another_backend_is_refused(tmp_path):
@@ -309,6 +383,14 @@ def test_sigterm_while_the_model_loads(tmp_path):
     with command_line(tmp_path) as (own, _):
         own.terminate()
         assert own.wait(60) == 0
+
+
+def test_the_command_fails_if_a_models_process_dies(tmp_path):
+    with command_line(tmp_path) as (own, members):
+        own.stdout.readline()
+        next(member for member in members if member.name().startswith("triton_python")).kill()
+        assert own.wait(60) == 3
+        assert "A model's process died" in own.stderr.read()
 
 
 def test_the_command_fails_if_triton_dies(tmp_path):

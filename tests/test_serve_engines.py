@@ -1,5 +1,7 @@
 """The real Triton server, answering from engines on the GPU."""
 
+from functools import partial
+
 import ml_dtypes
 import numpy as np
 import onnxruntime as ort
@@ -29,7 +31,8 @@ def reference(folder):
 
 @pytest.fixture(scope="module")
 def served(folder):
-    with deformkit.serve(folder / "plain.engine", instances=2, max_queue_delay_us=20_000, http_port=0) as server:
+    options = {"batching": True, "instances": 2, "max_queue_delay_us": 20_000}
+    with deformkit.serve(folder / "plain.engine", http_port=0, **options) as server:
         yield server.as_json()
 
 
@@ -61,7 +64,7 @@ def test_a_shape_outside_the_profile_gets_an_error_and_the_server_goes_on(served
 
 
 def test_the_tensorrt_backends_configuration_follows_the_engine(folder):
-    deformkit.triton(folder / "plain.engine", folder / "native", backend="tensorrt")
+    deformkit.triton(folder / "plain.engine", folder / "native", backend="tensorrt", batching=True)
     config = read_config(folder / "native" / "plain")
     assert (config.max_batch_size, config.input[0].dims, config.output[0].dims) == (4, [3, -1, -1], [8, -1, -1])
     assert config.model_warmup[0].inputs["x"].dims == [3, 16, 12]
@@ -72,11 +75,13 @@ def test_engines_that_mix_rows_or_take_bf16(folder):
         "mixing": "m (float[n, 4] x) => (float[n, 4] y) { y = Softmax <axis = 0> (x) }",
         "bf16": "m (bfloat16[n, 4] x) => (bfloat16[n, 4] y) { y = Add(x, x) }",
     }
-    limits = []
     for name, text in texts.items():
         deformkit.build(text_model(folder / f"{name}.onnx", text), folder / f"{name}.engine", ROWS)
-        limits.append(deformkit.triton(folder / f"{name}.engine", folder / "more", backend="python").max_batch_size)
-    assert limits == [0, 8]
+    write = partial(deformkit.triton, repository=folder / "more", backend="python")
+    with pytest.raises(deformkit.InputError, match="changes with the other rows"):
+        write(folder / "mixing.engine", batching=True)
+    assert write(folder / "mixing.engine").max_batch_size == 0
+    assert write(folder / "bf16.engine", batching=True).max_batch_size == 8
     x, short = draw(3, 4), draw(3, 4, dtype=ml_dtypes.bfloat16)
     with deformkit.serve(folder / "more", http_port=0) as server:
         with Client(server.as_json(), "mixing") as client:

@@ -4,6 +4,7 @@ import json
 import shlex
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
@@ -38,10 +39,12 @@ def repository(tmp_path):
 
 @pytest.fixture
 def libraries(tmp_path, monkeypatch):
-    """Stand-ins for the native libraries, which a repository only copies. Put a name in the set to have it built."""
-    built = set()
+    """Stand-ins for TensorRT's libraries, which a repository only copies. Put a name in the set to have it built."""
+    built, real = set(), native_libraries.ONNXRUNTIME.path
 
     def path(library):
+        if library is native_libraries.ONNXRUNTIME:
+            return real
         if library.file_name not in built:
             return None
         (tmp_path / library.file_name).write_text(library.file_name)
@@ -53,7 +56,9 @@ def libraries(tmp_path, monkeypatch):
 
 
 def test_the_configuration_follows_the_model(plain, repository):
-    report = deformkit.triton(plain, repository, shapes=PLAIN_SHAPES, instances=2, max_queue_delay_us=300)
+    report = deformkit.triton(
+        plain, repository, shapes=PLAIN_SHAPES, batching=True, instances=2, max_queue_delay_us=300
+    )
     expected = """
         name: "plain" backend: "onnxruntime" max_batch_size: 4 version_policy { specific { versions: [1] } }
         input { name: "x" data_type: TYPE_FP32 dims: [3, -1, -1] }
@@ -70,9 +75,25 @@ def test_the_configuration_follows_the_model(plain, repository):
     assert shlex.split(report.command) == ["cd", str(repository), "&&", "tritonserver", "--model-repository=."]
 
 
-def test_dynamic_batching_is_on_without_a_delay(plain, repository):
-    deformkit.triton(plain, repository, shapes=PLAIN_SHAPES)
+def test_dynamic_batching_is_off_unless_asked_for(plain, repository):
+    report = deformkit.triton(plain, repository, shapes=PLAIN_SHAPES, max_batch_size=4)
+    config = read_config(repository / "plain")
+    assert (config.max_batch_size, config.HasField("dynamic_batching"), config.input[0].dims[0]) == (0, False, -1)
+    assert "without --batching" in report.warnings[0]
+    deformkit.triton(plain, repository, shapes=PLAIN_SHAPES, batching=True)
     assert read_config(repository / "plain").HasField("dynamic_batching")
+
+
+@pytest.mark.parametrize("tf32", [False, True])
+def test_a_repository_for_a_gpu_needs_none(plain, repository, tf32):
+    assert deformkit.triton(plain, repository, device="cuda", tf32=tf32).device == "cuda"
+    config = read_config(repository / "plain")
+    expected = parse_config(f"""instance_group {{ count: 1 kind: KIND_GPU }} optimization {{ execution_accelerators {{
+        gpu_execution_accelerator {{ name: "cuda" parameters {{ key: "use_tf32" value: "{tf32:d}" }} }} }} }}""")
+    assert (config.instance_group, config.optimization) == (expected.instance_group, expected.optimization)
+    deformkit.triton(plain, repository, device="cuda", tf32=tf32, backend="python")
+    parameters = read_config(repository / "plain").parameters
+    assert [parameters[f"deformkit_{key}"].string_value for key in ("format", "tf32")] == ["2", f"{tf32:d}"]
 
 
 def test_writing_again_adds_a_version_and_keeps_all_else(plain, repository):
@@ -109,7 +130,7 @@ def test_a_full_disk_leaves_the_repository_as_it_was(plain, repository, monkeypa
     def full(*_):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(shutil, "copyfile", full)
+    monkeypatch.setattr(Path, "write_bytes", full)
     for name in ("plain", "new"):
         with pytest.raises(InputError, match="No space left"):
             deformkit.triton(plain, repository, name=name)
@@ -146,6 +167,8 @@ def test_tensor_names_stay_text(tmp_path, repository):
         ({"name": "a b"}, "model's name"),
         ({"name": ""}, "model's name"),
         ({"backend": "tensorrt"}, "onnxruntime or python"),
+        ({"device": "gpu"}, "cpu or cuda"),
+        ({"precision": "int4"}, "fp16"),
         ({"instances": 0}, "--instances"),
         ({"max_batch_size": 0}, "--max-batch-size"),
         ({"max_queue_delay_us": -1}, "--max-queue-delay-us"),
@@ -165,34 +188,25 @@ WEIGHTS = {
     "one": np.array([1]),
     "minus_one": np.array([-1]),
     "lowest": np.array([-(2**31)]),
-    "tiny": np.float32(1e-12),
-    "limit": np.float32(1.5),
-    "far": np.float32(1e30),
+    "limit": np.float32(5),
 }
 INDEPENDENT = {
     "softmax of a row": "y = Softmax <axis = 1> (x)",
     "mean of a row": "m = ReduceMean(x, one)  y = Sub(x, m)",
     "through a flat tensor": "s = Shape(x)  f = Reshape(x, minus_one)  t = Tanh(f)  y = Reshape(t, s)",
     "with NaN of its own": "y = Sqrt(x)",
+    "random": "r = RandomNormalLike(x)  y = Add(x, r)",
+    "the same for any input": "s = Shape(x)  y = ConstantOfShape(s)",
 }
 DEPENDENT = {
     "softmax of a column": "y = Softmax <axis = 0> (x)",
     "mean of the batch": "m = ReduceMean(x, zero)  y = Sub(x, m)",
-    "a trace of the batch": "m = ReduceMean(x, zero)  t = Mul(m, tiny)  y = Add(x, t)",
     "attention between rows": "t = Transpose(x)  a = MatMul(x, t)  y = MatMul(a, x)",
     "running sum": "axis = Squeeze(zero)  y = CumSum(x, axis)",
     "rows reversed": "y = Slice(x, minus_one, lowest, zero, minus_one)",
     "rows scrambled": "s = Shape(x)  t = Transpose(x)  y = Reshape(t, s)",
     "rows doubled": "y = Concat <axis = 0> (x, x)",
     "scaled if any pixel is large": "m = ReduceMax(x)  c = Greater(m, limit)  d = Div(x, limit)  y = Where(c, d, x)",
-}
-DOUBTFUL = {
-    "position added": """s = Shape <end = 1> (x)  n = Squeeze(s)  a = Squeeze(zero)  b = Squeeze(one)
-        r = Range(a, n, b)  u = Unsqueeze(r, one)  f = Cast <to = 1> (u)  y = Add(x, f)""",
-    "random": "r = RandomNormalLike(x)  y = Add(x, r)",
-    "divided by the batch size": "s = Shape <end = 1> (x)  n = Cast <to = 1> (s)  y = Div(x, n)",
-    "the same for any input": "s = Shape(x)  y = ConstantOfShape(s)",
-    "mixed beyond a far threshold": "m = ReduceMax(x)  c = Greater(m, far)  d = Neg(x)  y = Where(c, d, x)",
 }
 
 
@@ -203,39 +217,26 @@ def row_model(tmp_path, body):
 
 @pytest.mark.parametrize("case", INDEPENDENT)
 def test_independent_rows_are_batched(tmp_path, repository, case):
-    assert deformkit.triton(row_model(tmp_path, INDEPENDENT[case]), repository).max_batch_size == 32
+    assert deformkit.triton(row_model(tmp_path, INDEPENDENT[case]), repository, batching=True).max_batch_size == 32
 
 
-@pytest.mark.parametrize("limit", [2, None])
 @pytest.mark.parametrize("case", DEPENDENT)
-def test_dependent_rows_are_never_batched(tmp_path, repository, case, limit):
-    path = row_model(tmp_path, DEPENDENT[case])
-    deformkit.triton(path, repository, max_batch_size=limit)
-    config = read_config(repository / "m")
-    assert (config.max_batch_size, config.HasField("dynamic_batching"), config.input[0].dims) == (0, False, [-1, 6])
+def test_batching_is_refused_where_rows_plainly_mix(tmp_path, repository, case):
     with pytest.raises(InputError, match="can't be batched"):
-        deformkit.triton(path, repository, max_batch_size=limit, batching=True)
-
-
-@pytest.mark.parametrize("case", DOUBTFUL)
-def test_a_doubt_means_no_batching_unless_the_user_vouches(tmp_path, repository, case):
-    path = row_model(tmp_path, DOUBTFUL[case])
-    report = deformkit.triton(path, repository)
-    assert report.max_batch_size == 0
-    assert "--batching" in report.batching
-    assert deformkit.triton(path, repository, batching=True).max_batch_size == 32
+        deformkit.triton(row_model(tmp_path, DEPENDENT[case]), repository, batching=True)
+    assert not repository.exists()
 
 
 def test_an_input_without_a_batch_axis_rules_out_batching(tmp_path, repository):
     text = "m (float[n, 6] x, float[6] scale) => (float[n, 6] y) { y = Mul(x, scale) }"
-    report = deformkit.triton(text_model(tmp_path / "m.onnx", text), repository)
-    assert (report.max_batch_size, report.batching) == (0, "'scale' has no dynamic first axis")
+    with pytest.raises(InputError, match="'scale' has no dynamic first axis"):
+        deformkit.triton(text_model(tmp_path / "m.onnx", text), repository, batching=True)
 
 
-def test_unknown_shapes_mean_no_batching_and_no_warm_up(plain, repository):
-    report = deformkit.triton(plain, repository)
-    assert report.max_batch_size == 0
-    assert "--shape" in report.batching
+def test_unknown_shapes_mean_no_trial_and_no_warm_up(plain, repository):
+    report = deformkit.triton(plain, repository, batching=True)
+    assert report.max_batch_size == 32
+    assert ["--shape" in warning for warning in report.warnings] == [True, True]
     assert not read_config(repository / "plain").model_warmup
 
 
@@ -249,18 +250,33 @@ def test_a_warm_up_that_would_fail_is_left_out(tmp_path, repository):
     assert np.fromfile(repository / "m" / "warmup" / data_file, np.int64).tolist() == [2, 3]
 
 
-def test_the_onnxruntime_backend_gets_the_library_if_it_was_built(tmp_path, repository, libraries):
-    path = save(deformable_model(), tmp_path / "m.onnx")
-    assert "ONNXRUNTIME_ROOT" in deformkit.triton(path, repository, shapes=DEFORMABLE_SHAPES).warnings[0]
-    assert not read_config(repository / "m").HasField("model_operations")
-    libraries.add("libdeformkit_ort.so")
-    assert not deformkit.triton(path, repository, shapes=DEFORMABLE_SHAPES).warnings
-    assert read_config(repository / "m").model_operations.op_library_filename == ["m/2/libdeformkit_ort.so"]
+def open_as_the_backend_does(folder, version=1):
+    """Its session, after the backend's own comparison of the outputs' dims."""
+    config, options = read_config(folder), ort.SessionOptions()
+    for library in config.model_operations.op_library_filename:
+        options.register_custom_ops_library(str(folder.parent / library))
+    session = ort.InferenceSession(folder / str(version) / "model.onnx", options)
+    reported = {out.name: [n if isinstance(n, int) else -1 for n in out.shape] for out in session.get_outputs()}
+    assert {out.name: [-1] * bool(config.max_batch_size) + list(out.dims) for out in config.output} == reported
+    return session
+
+
+@pytest.mark.parametrize("precision", [None, "fp16"])
+@pytest.mark.parametrize("fixed", [False, True])
+@pytest.mark.parametrize("declared", [None, ["a", "b", "c", "d"]])
+def test_output_dims_are_those_of_the_backends_session(tmp_path, repository, declared, fixed, precision):
+    model, feed = deformable_model(), {"x": draw(2, 8, 7, 9)}
+    (expected,) = ort.InferenceSession(save(model, tmp_path / "m.onnx")).run(None, feed)
+    model.graph.outputs[0].shape = declared and ir.Shape(declared)
+    if fixed:
+        model.graph.inputs[0].shape = ir.Shape(feed["x"].shape)
+    deformkit.triton(save(model, tmp_path / "m.onnx"), repository, precision=precision, inputs=feed)
+    assert read_config(repository / "m").model_operations.op_library_filename == ["m/1/libdeformkit_ort.so"]
+    error = np.abs(open_as_the_backend_does(repository / "m").run(None, feed)[0] - expected).max()
+    assert 1e-4 < error < 0.05 if precision else error < 1e-4
 
 
 def test_a_moved_repository_opens_as_the_onnxruntime_backend_opens_it(tmp_path, repository, monkeypatch):
-    if native_libraries.ONNXRUNTIME.path is None:
-        pytest.skip("libdeformkit_ort.so was not built")
     model, feed = deformable_model(), {"x": draw(2, 8, 7, 9)}
     (expected,) = ort.InferenceSession(save(model, tmp_path / "bodies.onnx")).run(None, feed)
     model.functions.clear()
@@ -284,7 +300,7 @@ def test_the_tensorrt_backend_gets_the_plugins(plugin_engine, repository, librar
     with pytest.raises(MachineError, match="TensorRT_ROOT"):
         deformkit.triton(engine, repository, backend="tensorrt", **options)
     libraries.update(["libdeformkit_trt.so", "libdeformkit_trt_register.so"])
-    report = deformkit.triton(engine, repository, backend="tensorrt", **options)
+    report = deformkit.triton(engine, repository, backend="tensorrt", batching=True, **options)
     config = read_config(repository / "m")
     assert (config.backend, config.max_batch_size, config.input[0].dims) == ("tensorrt", 3, [8, -1, -1])
     assert config.instance_group == parse_config("instance_group { count: 1 kind: KIND_GPU }").instance_group
@@ -303,7 +319,7 @@ def test_an_engine_with_embedded_plugins_gets_no_library_and_no_permission(plugi
     report = deformkit.triton(tmp_path / "m.engine", repository, backend="tensorrt", **options)
     assert snapshot(repository / "m" / "1").keys() == {"model.plan"}
     assert "--backend-config" not in report.command
-    assert "version-compatible=true" in report.warnings[-1]
+    assert "may run without asking" in report.warnings[-1]
 
 
 def test_an_engines_profiles_bound_its_batches(plugin_engine, repository):
@@ -311,32 +327,36 @@ def test_an_engines_profiles_bound_its_batches(plugin_engine, repository):
 
     def limit(*shapes, **more):
         profiles = [{"x": shape} for shape in shapes]
-        return deformkit.triton(engine, repository, backend="python", onnx=options["onnx"], shapes=profiles, **more)
+        more |= {"backend": "python", "onnx": options["onnx"], "batching": True}
+        return deformkit.triton(engine, repository, shapes=profiles, **more)
 
     small, large = "1x8x6x6,2x8x6x6,8x8x6x6", "1x8x9x9,2x8x9x9,4x8x9x9"
     assert limit(small).max_batch_size == 8
-    assert limit("1x8x6x6").max_batch_size == limit("2x8x6x6,2x8x6x6,4x8x6x6").max_batch_size == 0
-    assert limit(small, large).max_batch_size == 0
+    for shapes in (["1x8x6x6"], ["2x8x6x6,2x8x6x6,4x8x6x6"], [small, large]):
+        with pytest.raises(InputError, match=r"Drop --batching|Choose one"):
+            limit(*shapes)
     assert limit(small, large, max_batch_size=4).max_batch_size == 4
     with pytest.raises(InputError, match="at most 4"):
         limit(small, large, max_batch_size=8)
+
+
+@pytest.mark.parametrize("option", [{"device": "cpu"}, {"tf32": True}, {"precision": "fp16"}])
+def test_an_engine_takes_no_other_device_or_arithmetic(plugin_engine, repository, option):
+    engine, options = plugin_engine
+    with pytest.raises(InputError, match="built in"):
+        deformkit.triton(engine, repository, **options, **option)
 
 
 def test_the_command_line(plain, repository):
     def triton(*arguments):
         return run_python("-m", "deformkit", "triton", *arguments, "-o", repository, "--json")
 
-    done = triton(plain, "--shape", "x:1x3x8x8", "--max-batch-size", "6", "--name", "net", "--backend", "python")
+    gpu = ["--backend", "python", "--device", "cuda", "--tf32", "--precision", "fp16"]
+    done = triton(plain, "--shape", "x:1x3x8x8", "--batching", "--max-batch-size", "6", "--name", "net", *gpu)
     assert done.returncode == 0, done.stderr
-    assert {"name": "net", "version": 1, "max_batch_size": 6}.items() <= json.loads(done.stdout).items()
+    expected = {"name": "net", "version": 1, "max_batch_size": 6, "device": "cuda", "precision": "fp16"}
+    assert expected.items() <= json.loads(done.stdout).items()
     plain.write_bytes(plain.read_bytes()[:100])
     failed = triton(plain)
     assert (failed.returncode, "Traceback" in failed.stderr) == (2, False)
     assert "cut short" in failed.stderr
-
-
-def test_bf16_at_the_edge_of_an_onnx_model_is_refused(tmp_path, repository):
-    model = plain_model()
-    model.graph.outputs[1].type = ir.TensorType(ir.DataType.BFLOAT16)
-    with pytest.raises(InputError, match="bf16"):
-        deformkit.triton(save(model, tmp_path / "m.onnx"), repository)

@@ -2,9 +2,10 @@
 
 import errno
 import os
-import shutil
+import stat
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from os.path import lexists
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -33,10 +34,19 @@ def make_folder(path: PathLike) -> None:
         raise InputError(f"Can't make the folder {path}: {error.strerror}. Name another place") from None
 
 
+def destination(path: PathLike) -> Path:
+    """What writing `path` replaces. If that is a symbolic link, it is the link: others may share the file behind it."""
+    return Path(os.path.realpath(Path(path).parent), Path(path).name)
+
+
 def weights_path(path: PathLike) -> Path:
     """Where a model that deformkit writes keeps the weights that are too large for its own file."""
-    target = Path(os.path.realpath(path))
-    return target.with_name(f"{target.name}.data")
+    return Path(f"{destination(path)}.data")
+
+
+def model_paths(path: PathLike) -> set[Path]:
+    """The files that a model written to `path` would replace, or hide if a link is in its place."""
+    return {Path(os.path.realpath(name)) for name in (path, weights_path(path))}
 
 
 @contextmanager
@@ -54,7 +64,7 @@ def writing(path: PathLike) -> Iterator[None]:
 @contextmanager
 def replacing(path: PathLike) -> Iterator[Path]:
     """Yield a path to write to. It takes the place of `path` only if the block succeeds, and so do its weights."""
-    target = Path(os.path.realpath(path))
+    target = destination(path)
     with writing(path):
         _require_plain(target)
         make_folder(target.parent)
@@ -68,11 +78,12 @@ def replacing(path: PathLike) -> Iterator[Path]:
             moves = [(draft, target)]
             for new, old in (moves[0], (weights_path(draft), weights_path(target))):
                 with suppress(OSError):  # there is none, or the file system has no modes
-                    shutil.copymode(old, new)  # a private file stays private
+                    # A private file stays private. A cache's is read-only, which its replacement need not be.
+                    new.chmod(stat.S_IMODE(old.stat().st_mode) | (stat.S_IWUSR if old.is_symlink() else 0))
             if weights_path(draft).exists():
                 _require_plain(weights := weights_path(target))
                 # The earlier graph leaves first, so that not even a kill leaves it beside the new weights.
-                aside = [(old, Path(folder, f"{old.name}.earlier")) for old in (target, weights) if old.exists()]
+                aside = [(old, Path(folder, f"{old.name}.earlier")) for old in (target, weights) if lexists(old)]
                 moves = [*aside, (weights_path(draft), weights), *moves]
             move_all(moves)
 
@@ -80,16 +91,17 @@ def replacing(path: PathLike) -> Iterator[Path]:
 def move_all(moves: Sequence[tuple[Path, Path]]) -> None:
     """Make every move, in order, or none. Only the last may replace a file."""
     try:
-        for source, destination in moves:
-            source.replace(destination)
+        for source, target in moves:
+            source.replace(target)
     except BaseException:
         if moves[-1][0].exists():
-            for source, destination in reversed(moves):
-                if not source.exists():
-                    destination.replace(source)
+            for source, target in reversed(moves):
+                if not lexists(source):
+                    target.replace(source)
         raise
 
 
 def _require_plain(path: Path) -> None:
-    if path.exists() and not path.is_file():
+    # /dev/stdout is a link, and leads to a plain file if the shell redirects it.
+    if path.parent == Path("/dev") or (path.exists() and not path.is_file()):
         raise InputError(f"Can't write {path}: it is not a plain file. Name a file")

@@ -1,9 +1,11 @@
 """Load an ONNX file, and find and validate deformkit's nodes in it."""
 
+import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, MutableMapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import onnx
 import onnx_ir as ir
@@ -46,8 +48,12 @@ class ModelFile:
 
     @property
     def files(self) -> set[Path]:
-        external = (tensor for tensor in tensors(self.model) if isinstance(tensor, ir.ExternalTensor))
-        return {self.path.resolve(), *(Path(tensor.base_dir, tensor.location).resolve() for tensor in external)}
+        return {self.path.resolve(), *(Path(tensor.path).resolve() for tensor in _external(self.model))}
+
+    @property
+    def weights_folder(self) -> Path:
+        """What the locations of external weights are relative to."""
+        return Path(next((tensor.base_dir for tensor in _external(self.model)), self.path.parent.resolve()))
 
     @property
     def operator_counts(self) -> dict[str, int]:
@@ -63,6 +69,15 @@ class ModelFile:
         if not function_bodies:
             del proto.functions[:]
         return proto.SerializeToString()
+
+
+class _Weights(ir.ExternalTensor):
+    """External weights whose place `load_model` has checked."""
+
+    __slots__ = ()
+
+    def _check_path_containment(self) -> None:
+        """onnx-ir also refuses hard links, which `cp -l`, backups and package caches make, and onnxruntime opens."""
 
 
 def load_model(path: PathLike) -> ModelFile:
@@ -85,8 +100,9 @@ def load_model(path: PathLike) -> ModelFile:
     for tensor in tensors(model):
         if not _fills_its_shape(tensor):
             raise InputError(f"The weights {tensor.name!r} of {path} do not fit their shape or type. Export it again")
-        if isinstance(tensor, ir.ExternalTensor):
-            _locate_external_data(tensor, location.parent.resolve())
+    if found := {tensor.location: _find_weights(tensor, location) for tensor in _external(model)}:
+        folder = Path(os.path.commonpath([data.parent for data in found.values()]))
+        link_weights(model, folder, {name: data.relative_to(folder) for name, data in found.items()})
     return validated(location, model)
 
 
@@ -103,15 +119,44 @@ def infer_shapes(model: ir.Model) -> None:
 
 def tensors(model: ir.Model) -> Iterator[ir.TensorProtocol]:
     """Initializers and tensor attributes, in subgraphs and functions too."""
+    initializers, attributes = _tensor_holders(model)
+    yield from (value.const_value for value in initializers if value.const_value is not None)
+    for _, item in attributes:
+        yield from [item.value] if item.type == ir.AttributeType.TENSOR else item.value
+
+
+def _tensor_holders(model: ir.Model) -> tuple[list[ir.Value], list[tuple[MutableMapping[str, ir.Attr], ir.Attr]]]:
+    """The initializers, and each tensor attribute with the mapping that holds it."""
     functions = list(model.functions.values())
-    bodies = [graph for function in functions for graph in (function.graph, *function.subgraphs())]
-    attributes = [item for function in functions for item in function.attributes.values()]
-    for graph in (*model.graphs(), *bodies):
-        yield from (value.const_value for value in graph.initializers.values() if value.const_value is not None)
-        attributes += (item for node in graph for item in node.attributes.values())
-    for item in attributes:
-        if item.type in (ir.AttributeType.TENSOR, ir.AttributeType.TENSORS) and item.value is not None:
-            yield from [item.value] if item.type == ir.AttributeType.TENSOR else item.value
+    graphs = [*model.graphs(), *(graph for function in functions for graph in (function.graph, *function.subgraphs()))]
+    owners = [*(function.attributes for function in functions), *(node.attributes for each in graphs for node in each)]
+    kinds = (ir.AttributeType.TENSOR, ir.AttributeType.TENSORS)
+    return (
+        [value for graph in graphs for value in graph.initializers.values()],
+        [(owner, item) for owner in owners for item in owner.values() if item.type in kinds and item.value is not None],
+    )
+
+
+def _external(model: ir.Model) -> Iterator[ir.ExternalTensor]:
+    return (tensor for tensor in tensors(model) if isinstance(tensor, ir.ExternalTensor))
+
+
+def link_weights(model: ir.Model, folder: PathLike, locations: Mapping[PathLike, Path] | None = None) -> None:
+    """Have the external tensors read from `folder`, at `locations` in place of their own. Modifies `model`."""
+
+    def linked(tensor: Any) -> Any:
+        if not isinstance(tensor, ir.ExternalTensor):
+            return tensor
+        location = os.fspath(locations[tensor.location] if locations else tensor.location)
+        place = (location, tensor.offset, tensor.length, tensor.dtype)
+        return _Weights(*place, shape=tensor.shape, name=tensor.name, doc_string=tensor.doc_string, base_dir=folder)
+
+    initializers, attributes = _tensor_holders(model)
+    for value in initializers:
+        value.const_value = linked(value.const_value)
+    for owner, item in attributes:
+        held = linked(item.value) if item.type == ir.AttributeType.TENSOR else list(map(linked, item.value))
+        owner[item.name] = ir.Attr(item.name, item.type, held)
 
 
 def operator_name(node: ir.Node) -> str:
@@ -170,20 +215,22 @@ def _fills_its_shape(tensor: ir.TensorProtocol) -> bool:
         return False
 
 
-def _locate_external_data(tensor: ir.ExternalTensor, folder: Path) -> None:
-    data = folder / tensor.location
+def _find_weights(tensor: ir.ExternalTensor, model: Path) -> Path:
+    """As in onnxruntime, they may also lie with the file that `model` links to, as in Hugging Face's cache."""
+    folders = (model.parent.resolve(), model.resolve().parent)
+    data = folders[0] / tensor.location
     try:
         status = data.stat()
     except (OSError, ValueError):
         status = None
-    if status and (Path(tensor.location).is_absolute() or not data.resolve().is_relative_to(folder)):
+    if status and (Path(tensor.location).is_absolute() or not any(map(data.resolve().is_relative_to, folders))):
         raise InputError(
             f"The weights {tensor.name!r} lie in {data.resolve()}, outside the model's folder or by an absolute path. "
             "Copy them into the folder, and name them from there"
         )
     if not (status and data.is_file()) or status.st_size < (tensor.offset or 0) + tensor.nbytes:
         raise InputError(f"The model's weights file {data} is missing or cut short. Copy it along with the model")
-    tensor.base_dir = folder
+    return data.resolve()
 
 
 def node_label(node: ir.Node) -> str:

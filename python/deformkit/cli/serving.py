@@ -10,20 +10,20 @@ from typing import Annotated, Any
 import typer
 
 import deformkit
-from deformkit.cli.base import Json, ShapeOptions, app, run
+from deformkit.cli.base import Device, Json, Precision, ShapeOptions, Tf32, app, run
 from deformkit.shapes import parse_options
 
 Name = Annotated[str | None, typer.Option(help="The model's name. The default is the file's.")]
 Inputs = Annotated[
     Path | None,
-    typer.Option(metavar="FILE.npz", help="Real arrays, by input name, for the batching trial and warm-up."),
+    typer.Option(metavar="FILE.npz", help="Real arrays, by input name, for the warm-up."),
 ]
 Batching = Annotated[
     bool | None,
     typer.Option(
         "--batching/--no-batching",
         show_default=False,
-        help="Vouch that the rows of a batch are independent, or never join requests. By default a trial decides.",
+        help="Join requests into batches. Only for a model in which no row affects another. It is off by default.",
     ),
 ]
 BatchSize = Annotated[
@@ -50,6 +50,11 @@ def triton(
     backend: Annotated[
         str | None, typer.Option(metavar="tensorrt|onnxruntime|python", help="The default suits the file.")
     ] = None,
+    device: Annotated[
+        str | None, typer.Option(metavar="cpu|cuda", help="The server's. The default is the CPU for an ONNX model.")
+    ] = None,
+    tf32: Tf32 = False,
+    precision: Precision = None,
     shape: ShapeOptions = None,
     inputs: Inputs = None,
     batching: Batching = None,
@@ -71,6 +76,9 @@ def triton(
             shape,
             name=name,
             backend=backend,
+            device=device,
+            tf32=tf32 or None,
+            precision=precision,
             inputs=inputs,
             batching=batching,
             max_batch_size=max_batch_size,
@@ -104,6 +112,10 @@ def serve(
     http_port: Annotated[int, typer.Option(metavar="N", help="0 is any free port.")] = 8000,
     grpc_port: Annotated[int | None, typer.Option(metavar="N", help="The default is HTTP's plus 1.")] = None,
     metrics_port: Annotated[int | None, typer.Option(metavar="N", help="The default is HTTP's plus 2.")] = None,
+    start_timeout: Annotated[float, typer.Option(metavar="SECONDS", help="How long Triton may take to start.")] = 600,
+    device: Device = None,
+    tf32: Tf32 = False,
+    precision: Precision = None,
     shape: ShapeOptions = None,
     inputs: Inputs = None,
     batching: Batching = None,
@@ -113,7 +125,7 @@ def serve(
     verbose: Annotated[bool, typer.Option("--verbose", help="Show Triton's whole log.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Serve an engine on the GPU, or an ONNX model on the CPU, from Triton.
+    """Serve an ONNX model or an engine from Triton, on the GPUs if they work.
 
     Prints the addresses once the model is ready, and runs until Ctrl-C or SIGTERM.
     """
@@ -126,6 +138,9 @@ def serve(
         options = _given(
             shape,
             name=name,
+            device=device,
+            tf32=tf32 or None,
+            precision=precision,
             inputs=inputs,
             batching=batching,
             max_batch_size=max_batch_size,
@@ -137,7 +152,7 @@ def serve(
             for number in _SIGNALS:
                 if number == signal.SIGTERM or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
                     signal.signal(number, _stop)
-            with deformkit.serve(model, host=host, **ports, **options) as server:
+            with deformkit.serve(model, host=host, start_timeout=start_timeout, **ports, **options) as server:
                 print(json.dumps(server.as_json()) if as_json else server, file=stdout, flush=True)
                 server.wait()
         except _Stop:

@@ -38,8 +38,10 @@ def convert(
     only. `shapes` is needed only if the model has dynamic axes and does not run at the extents that are guessed.
     """
     source = load_model(model)
-    in_place = Path(output).resolve() == source.path.resolve()
-    if not in_place and {Path(output).resolve(), files.weights_path(output)} & source.files:
+    in_place = files.destination(output) in (files.destination(model), source.path.resolve())
+    # A link to the model itself may be replaced, which leaves the model as it is.
+    kept = source.files - {source.path.resolve()} if Path(output).is_symlink() else source.files
+    if not in_place and files.model_paths(output) & kept:
         raise InputError(f"Writing {output} would replace the weights of {model}. Name another file")
     result, conversion = converted(source, known_profiles(source, shapes), precision, portable)
     save(result.model, output)

@@ -51,7 +51,7 @@ def export(
     profile = next(iter(as_profiles(shapes)), {})
     named = (checkpoint, source.rpartition(":")[0])
     sources = {Path(path).resolve() for path in named if path and Path(path).is_file()}
-    if sources & {Path(output).resolve(), files.weights_path(output)}:
+    if sources & files.model_paths(output):
         raise InputError(f"Writing {output} would replace the model's checkpoint or code. Name another file")
     require_torch()
     from deformkit_torch import loading

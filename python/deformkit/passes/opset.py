@@ -4,7 +4,7 @@ import onnx
 import onnx_ir as ir
 
 from deformkit.errors import InputError
-from deformkit.model_file import tensors
+from deformkit.model_file import link_weights, tensors
 from deformkit.onnx_graph import attach_function_bodies
 
 _PLUGIN_DOMAIN = "ai.deformkit.plugin"
@@ -51,8 +51,7 @@ def require_opset(model: ir.Model, opset: int, purpose: str) -> None:
     graph.opset_imports.pop(_PLUGIN_DOMAIN, None)
     folders = [tensor.base_dir for tensor in tensors(model) if isinstance(tensor, ir.ExternalTensor)]
     model.graph = graph
-    for tensor in tensors(model):
-        if isinstance(tensor, ir.ExternalTensor):  # those in subgraphs and attributes have lost it on the way
-            tensor.base_dir = folders[0]
+    if folders:  # the tensors in subgraphs and attributes have lost theirs on the way
+        link_weights(model, folders[0])
     model.ir_version = max(model.ir_version, onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)]))
     attach_function_bodies(model)

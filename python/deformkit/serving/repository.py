@@ -19,6 +19,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import onnx
+import onnx_ir as ir
 from google.protobuf.message import Message
 
 from deformkit import files, native_libraries
@@ -47,16 +48,15 @@ def model_name(path: files.PathLike, name: str | None) -> str:
 
 def onnx_files(source: ModelFile) -> Contents:
     """The model and its external data, under names of ours: the model's own might be model.py, or not be ASCII."""
-    proto = onnx.ModelProto.FromString(files.read(source.path))
+    proto = ir.to_proto(source.model)  # the file at its path may be the one that it was converted from
     names: dict[Path, str] = {}
-    allowed = source.files
+    allowed, folder = source.files, source.weights_folder
     for entry in _locations(proto):
-        path = (source.path.parent / entry.value).resolve()
+        path = (folder / entry.value).resolve()
         if path not in allowed:
             raise InputError(f"{source.path} keeps a constant in {entry.value!r}. Save that one inside the model")
         entry.value = names.setdefault(path, f"weights-{len(names)}.bin")
-    weights = {name: path for path, name in names.items()}
-    return {ONNX_FILE: proto.SerializeToString() if weights else source.path, **weights}
+    return {ONNX_FILE: proto.SerializeToString(), **{name: path for path, name in names.items()}}
 
 
 def _locations(message: Message) -> Iterator[onnx.StringStringEntryProto]:

@@ -14,24 +14,30 @@ import venv
 import weakref
 from collections import deque
 from concurrent.futures import Future
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass, field
+from http.client import HTTPConnection, HTTPException
 from importlib.util import find_spec
 from ipaddress import ip_address
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from threading import Thread
-from typing import Any, NamedTuple, Self
+from threading import Event, Thread
+from typing import Any, NamedTuple, NoReturn, Self
 
 from deformkit.errors import InputError, MachineError
+from deformkit.runtimes.base import CUDA
+from deformkit.serving import WARNING_PREFIX
 from deformkit.text import printable
 
+START_SECONDS = 600
 GRACE_SECONDS = 5  # for requests that are under way when the server is told to stop
 _LOG = logging.getLogger("deformkit.triton")
 _STUB = "triton_python_backend_stub"
-_READY = "Started Metrics Service"  # the last thing that it starts, after the models, gRPC and HTTP
+_POLL_SECONDS = 0.05
 # Its log's information and tables, what it says of a machine without a GPU, and of an end with idle clients.
 _ROUTINE = re.compile(r"^I\d{4} |^[+|\n]|pinned system memory|CudaDriverHelper|^Signal \(15\)|Exit timeout expired")
 _LOAD_FAILURE = re.compile(r"(failed to load '.*?)(\\n\\nAt:|\"$)")  # without its traceback
+_NEEDS_MACHINE = re.compile("MachineError|no GPUs are available")
 _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 # prctl(PR_SET_PDEATHSIG, SIGTERM), so that the server also ends if this process is killed.
 _LAUNCHER = "import ctypes, os, sys; ctypes.CDLL(None).prctl(1, 15); os.execv(sys.argv[1], sys.argv[1:])"
@@ -117,31 +123,46 @@ def _mirror_interpreter(folder: Path) -> Path:
     return folder / "bin" / "python"
 
 
+@dataclass
+class _State:
+    """What a server shares with its threads, which must not keep the server itself from being collected."""
+
+    models: dict[str, str]
+    complaints: deque[str] = field(default_factory=lambda: deque(maxlen=20))
+    started: Future[subprocess.Popen[str]] = field(default_factory=Future)
+    is_ready: bool = False
+    stopping: Event = field(default_factory=Event)
+    failure: str | None = None
+
+
 class Server:
     """A running server, whose models are ready. It stops at the end of a `with` block, or of the program.
 
-    `http`, `grpc` and `metrics` are its addresses, as HOST:PORT. `models` describes each model, by name.
+    `http`, `grpc` and `metrics` are its addresses, as HOST:PORT. By a model's name, `models` describes it and
+    `devices` says "cpu" or "cuda".
     """
 
     def __init__(self, address: Address) -> None:
         self._address = address
         self.http, self.grpc, self.metrics = (f"{address.host}:{port}" for port in address[1:])
         self.models: dict[str, str] = {}
-        self._complaints: deque[str] = deque(maxlen=20)
+        self.devices: dict[str, str] = {}
+        self._state = _State(self.models)
         self._cleanup = ExitStack()
         self._stop = weakref.finalize(self, self._cleanup.close)
         self._folder = Path(self._cleanup.enter_context(TemporaryDirectory(prefix="deformkit-")))
         self.repository = self._folder / "models"
 
-    def start(self, root: Path, on_gpu: bool) -> None:
+    def start(self, root: Path, timeout: float) -> None:
         """Serve `repository`, and return when its models are ready."""
         _assemble_backend(root, self._folder / "backends" / "python")
-        memory_prefix = f"{self._folder.name}-"
+        state, memory_prefix, on_gpu = self._state, f"{self._folder.name}-", CUDA in self.devices.values()
         command = [
             *(sys.executable, "-I", "-S", "-c", _LAUNCHER, str(root / "bin" / "tritonserver")),
             # Relative, because the backend passes both through a shell without quoting them.
             *("--model-repository=models", "--backend-directory=backends", "--disable-auto-complete-config"),
             f"--backend-config=python,shm-region-prefix-name={memory_prefix}",
+            f"--id={self._folder.name}",
             f"--exit-timeout-secs={GRACE_SECONDS}",
             f"--allow-gpu-metrics={str(on_gpu).lower()}",
         ]
@@ -149,31 +170,47 @@ class Server:
             command += [f"--{service}-address={self._address.host}", f"--{service}-port={port}"]
         environment = _environment(root) | ({} if on_gpu else {"CUDA_VISIBLE_DEVICES": ""})
         environment["PYTHONEXECUTABLE"] = str(_mirror_interpreter(self._folder / "interpreter"))
-        started: Future[subprocess.Popen[str]] = Future()
-        ready: Future[bool] = Future()
-        arguments = (command, self._folder, environment, self._complaints, started, ready)
-        Thread(target=_run_and_log, args=arguments, name="deformkit-triton", daemon=True).start()
-        self._cleanup.callback(_end, started, memory_prefix)
-        self._process = started.result()
-        if not (ready.result() and self._listens()):
-            choose_address(*self._address)  # another program may have taken a port since
-            failures = [match[1] for line in self._complaints if (match := _LOAD_FAILURE.search(line))]
-            causes = failures or self._complaints or ["It gave no reason. --verbose shows its whole log"]
-            raise InputError("\n  ".join(["Triton did not start:", *causes]))
+        log = Thread(target=_run_and_log, args=(command, self._folder, environment, state), daemon=True)
+        log.start()
+        self._cleanup.callback(_end, state, memory_prefix)
+        self._process, deadline = state.started.result(), time.monotonic() + timeout
+        while not self._is_ready():
+            if self._process.poll() is not None:
+                log.join(GRACE_SECONDS)
+                self._explain_failed_start()
+            if time.monotonic() > deadline:
+                late = (
+                    f"Triton was not ready after {timeout:g} seconds. See why with --verbose, or raise --start-timeout"
+                )
+                raise MachineError("\n  ".join([late, *state.complaints]))
+            time.sleep(_POLL_SECONDS)
+        state.is_ready = True
+        Thread(target=_watch_backends, args=(self._process, state), daemon=True).start()
 
-    def _listens(self) -> bool:
-        """It announces a service just before it opens its port."""
-        while self._process.poll() is None:
-            with suppress(OSError), socket.create_connection((self._address.host, self._address.metrics), timeout=1):
-                return True
-            time.sleep(0.01)
-        return False
+    def _is_ready(self) -> bool:
+        """Metrics start last, after gRPC and HTTP. The name tells this server from another that took its port."""
+        host, http, _, metrics = self._address
+        try:
+            _get(host, http, "/v2/health/ready")
+            _get(host, metrics, "/metrics")
+            return self._folder.name.encode() in _get(host, http, "/v2")
+        except (OSError, HTTPException):
+            return False
+
+    def _explain_failed_start(self) -> NoReturn:
+        choose_address(*self._address)  # another program may have taken a port since
+        complaints = list(self._state.complaints)
+        failures = [match[1] for line in complaints if (match := _LOAD_FAILURE.search(line))]
+        causes = failures or complaints or ["It gave no reason. --verbose shows its whole log"]
+        message = "\n  ".join(["Triton did not start:", *causes])
+        raise (MachineError if _NEEDS_MACHINE.search(message) else InputError)(message)
 
     def wait(self) -> None:
-        """Block until the server ends. Raises MachineError if it failed."""
-        self._process.wait()
-        if self._process.returncode and self._stop.alive:
-            raise MachineError("\n  ".join([f"Triton ended with status {self._process.returncode}", *self._complaints]))
+        """Block until the server ends. Raises MachineError if it failed, or lost the process of a model."""
+        status = self._process.wait()
+        if (status or self._state.failure) and self._stop.alive:
+            cause = self._state.failure or f"Triton ended with status {status}"
+            raise MachineError("\n  ".join([cause, *self._state.complaints]))
 
     def stop(self) -> None:
         """Let the requests under way finish, and then leave no process or file behind."""
@@ -186,7 +223,8 @@ class Server:
         self.stop()
 
     def as_json(self) -> dict[str, Any]:
-        return {"http": self.http, "grpc": self.grpc, "metrics": self.metrics, "models": self.models}
+        addresses = {"http": self.http, "grpc": self.grpc, "metrics": self.metrics}
+        return {**addresses, "models": self.models, "devices": self.devices}
 
     def __str__(self) -> str:
         lines = [f"Serving {name}: {description}" for name, description in self.models.items()]
@@ -201,14 +239,37 @@ class Server:
         return "\n".join(lines)
 
 
-def _run_and_log(
-    command: list[str],
-    folder: Path,
-    environment: dict[str, str],
-    complaints: deque[str],
-    started: Future[subprocess.Popen[str]],
-    ready: Future[bool],
-) -> None:
+def _get(host: str, port: int, path: str) -> bytes:
+    with closing(HTTPConnection(host, port, timeout=1)) as connection:
+        connection.request("GET", path)
+        if (response := connection.getresponse()).status != 200:
+            raise HTTPException(response.status)
+        return response.read()
+
+
+def _status(pid: int) -> tuple[bool, int | None]:
+    """Whether a process is alive, and its parent."""
+    try:
+        state, parent = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[:2]
+    except (OSError, ValueError):
+        return False, None
+    return state != b"Z", int(parent)
+
+
+def _watch_backends(process: subprocess.Popen[str], state: _State) -> None:
+    """Triton stays ready when a model's process has died, and fails each of its requests. So end the server."""
+    everyone = (int(path.name) for path in Path("/proc").glob("[0-9]*"))
+    backends = [pid for pid in everyone if _status(pid)[1] == process.pid]
+    while all(_status(pid) == (True, process.pid) for pid in backends):
+        if state.stopping.wait(4 * _POLL_SECONDS):
+            return
+    if not state.stopping.is_set() and _status(process.pid)[0]:
+        state.failure = "A model's process died, as it may when memory runs out, so the server was stopped"
+        _LOG.error("%s", state.failure)
+        _terminate(process)
+
+
+def _run_and_log(command: list[str], folder: Path, environment: dict[str, str], state: _State) -> None:
     """The server gets its signal when the thread that started it ends, so that thread is this one."""
     try:
         process = subprocess.Popen(
@@ -222,20 +283,23 @@ def _run_and_log(
             start_new_session=True,
         )
     except OSError as error:
-        started.set_exception(MachineError(f"Can't start Triton: {error}"))
+        state.started.set_exception(MachineError(f"Can't start Triton: {error}"))
         return
-    started.set_result(process)
+    state.started.set_result(process)
     Thread(target=_sweep, args=(process,), daemon=True).start()
     with process:
         for line in process.stdout or ():
-            is_complaint = not _ROUTINE.search(line)
-            if is_complaint:
-                complaints.append(line.rstrip())
-            _LOG.log(logging.WARNING if is_complaint and ready.done() else logging.INFO, "%s", printable(line.rstrip()))
-            if _READY in line and not ready.done():
-                ready.set_result(True)
-    if not ready.done():
-        ready.set_result(False)
+            _note(line.rstrip(), not _ROUTINE.search(line), state)
+
+
+def _note(line: str, is_complaint: bool, state: _State) -> None:
+    name, _, warning = line.removeprefix(WARNING_PREFIX).partition(": ")
+    if line.startswith(WARNING_PREFIX) and name in state.models:
+        if warning not in state.models[name]:
+            state.models[name] += f"\nWarning: {printable(warning)}"
+    elif is_complaint:
+        state.complaints.append(line)
+    _LOG.log(logging.WARNING if is_complaint and state.is_ready else logging.INFO, "%s", printable(line))
 
 
 def _sweep(process: subprocess.Popen[str]) -> None:
@@ -245,10 +309,7 @@ def _sweep(process: subprocess.Popen[str]) -> None:
         os.killpg(process.pid, signal.SIGKILL)
 
 
-def _end(started: Future[subprocess.Popen[str]], memory_prefix: str) -> None:
-    if started.exception():
-        return
-    process = started.result()
+def _terminate(process: subprocess.Popen[str]) -> None:
     try:
         process.terminate()
         with suppress(subprocess.TimeoutExpired):
@@ -256,5 +317,14 @@ def _end(started: Future[subprocess.Popen[str]], memory_prefix: str) -> None:
     finally:
         process.kill()
         _sweep(process)
+
+
+def _end(state: _State, memory_prefix: str) -> None:
+    state.stopping.set()
+    if state.started.exception():
+        return
+    try:
+        _terminate(state.started.result())
+    finally:
         for region in Path("/dev/shm").glob(f"{memory_prefix}*"):
             region.unlink(missing_ok=True)

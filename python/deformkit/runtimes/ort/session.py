@@ -57,7 +57,7 @@ def trial_options() -> ort.SessionOptions:
 
 def read_weights_beside(source: ModelFile, options: ort.SessionOptions) -> None:
     # As bytes: the interpreter inside Triton takes file names for ASCII, whatever the locale.
-    folder = os.fsencode(source.path.parent.resolve())
+    folder = os.fsencode(source.weights_folder)
     options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
 
 
