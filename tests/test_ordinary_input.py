@@ -86,9 +86,8 @@ def test_no_link_to_a_commands_own_input_is_replaced():
         assert "would replace" in invoke(command, path, "-o", output, status=2)
     assert "different paths" in invoke("build", path, "-o", path, "--shape", "x:1x8x6x7", status=2)
     assert "would replace" in invoke("check", path, "--html", "snapshots/1/m.data", status=2)
-    assert "would replace" in invoke(
-        "export", "net.py:net", "--checkpoint", "out.onnx.data", "-o", "out.onnx", status=2
-    )
+    options = ["--checkpoint", "out.onnx.data", "--shape", "x:1", "-o", "out.onnx"]
+    assert "would replace" in invoke("export", "net.py:net", *options, status=2)
     assert snapshot() == before
 
 

@@ -19,7 +19,7 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from deformkit.errors import MachineError
-from deformkit.model_file import ModelFile, validated
+from deformkit.model_file import ModelFile, link_weights, validated
 from deformkit.runtimes.base import Arrays
 from deformkit.runtimes.ort.cuda import CudaSession, require_cuda
 from deformkit.runtimes.ort.session import quiet_options, translated_errors
@@ -45,7 +45,8 @@ def profile(open_session: Callable[[ort.SessionOptions], ort.InferenceSession], 
 
 def profile_on_gpu(source: ModelFile, settings: dict[str, int], feed: Arrays, runs: int) -> LayerTimes:
     """`settings` are the CUDA provider's options."""
-    job = pickle.dumps((source.path, source.serialize(function_bodies=True), settings, dict(feed), runs))
+    path = source.weights_folder / source.path.name
+    job = pickle.dumps((path, source.serialize(function_bodies=True), settings, dict(feed), runs))
     environment = os.environ | {"CUDA_LAUNCH_BLOCKING": "1", "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
     command = [sys.executable, "-P", "-m", __name__]
     result = subprocess.run(command, input=job, capture_output=True, env=environment, check=False)
@@ -58,6 +59,7 @@ def _main() -> None:
     path, model, settings, feed, runs = pickle.load(sys.stdin.buffer)
     require_cuda(settings["device_id"])
     source = validated(path, ir.from_proto(onnx.ModelProto.FromString(model)))
+    link_weights(source.model, path.parent)
     json.dump(profile(lambda options: CudaSession(source, options, settings), feed, runs), sys.stdout)
 
 

@@ -65,7 +65,8 @@ def build_engine(
     parser = trt.OnnxParser(network, LOGGER)  # owns the weights until the build is done
     with Watch():
         # Early TensorRT 10 prefers a function body to a plugin, so it is shown none.
-        if not parser.parse(source.serialize(function_bodies=False), os.fsencode(source.path)):
+        beside_weights = os.fsencode(source.weights_folder / source.path.name)
+        if not parser.parse(source.serialize(function_bodies=False), beside_weights):
             reasons = [_describe(parser.get_error(index)) for index in range(parser.num_errors)]
             if unknown := unknown_operators(source.model):
                 reasons.append(f"Only a plugin of its own can run {', '.join(unknown)}. {REPLACE_UNKNOWN}")
