@@ -12,11 +12,10 @@ ADAPTERS = ("python", "native")
 
 def require_library(library):
     """The library's path. Without it a test is skipped, unless the variable that asks for the library is set."""
-    variable = "ONNXRUNTIME_ROOT" if library is native_libraries.ONNXRUNTIME else "TensorRT_ROOT"
     try:
         return library.require()
     except MachineError as error:
-        (pytest.fail if os.environ.get(variable) else pytest.skip)(str(error))
+        (pytest.fail if os.environ.get("TensorRT_ROOT") else pytest.skip)(str(error))
 
 
 def exports_of(library):

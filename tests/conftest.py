@@ -18,6 +18,13 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU, and torch finds none"))
 
 
+@pytest.fixture(autouse=True)
+def default_to_the_cpu(request, monkeypatch):
+    """Only the tests that are marked for it get a GPU as the default device."""
+    if not request.node.get_closest_marker("gpu") and torch.cuda.is_available():
+        monkeypatch.setattr("deformkit.runtimes.ort.runtime.usable_gpu", lambda index: (None, []))
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     """Runs a test on the CPU, and again on the GPU."""

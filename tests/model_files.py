@@ -80,9 +80,9 @@ def deformable_model(dtype=np.float32):
     return from_text(text, **{name: draw(*shape, dtype=dtype, scale=0.1) for name, shape in weights.items()})
 
 
-def run_python(*arguments, **options):
+def run_python(*arguments, environment=None, **options):
     """Run a new interpreter that finds the packages that this one does, from any folder."""
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))} | (environment or {})
     command = [sys.executable, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, env=environment, check=False, **options)
 

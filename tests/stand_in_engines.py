@@ -1,13 +1,14 @@
 """Engines that run on the CPU, in their own precision, and can have a fault planted in them."""
 
-from types import SimpleNamespace
-
 import onnx_ir as ir
 
 from deformkit import MachineError
 from deformkit.checking.graphs import by_name, tapped
 from deformkit.checking.reference import Kernels
 from deformkit.model_file import validated
+from deformkit.runtimes import Settings
+from deformkit.runtimes.ort.runtime import OrtRuntime
+from deformkit.runtimes.tensorrt.note import read_note
 from model_files import import_tensorrt
 
 import_tensorrt()
@@ -24,7 +25,7 @@ class StandIn:
         self.at, self.make_fault, self.spoil_outputs = at, make_fault, spoil_outputs or dict
         self.can_build, self.built = True, []
         monkeypatch.setattr("deformkit.runtimes.tensorrt.builder.build_engine", self.build)
-        monkeypatch.setattr("deformkit.runtimes.tensorrt.runner.Runner", self.open)
+        monkeypatch.setattr("deformkit.runtimes.tensorrt.runtime.open_file", self.open)
 
     def build(self, source, profiles, *options):
         if not self.can_build:
@@ -32,14 +33,14 @@ class StandIn:
         self.built.append((source, profiles))
         return str(len(self.built) - 1).encode()
 
-    def open(self, path):
+    def open(self, path, settings=None):
         source, profiles = self.built[int(path.read_text())]
-        outputs = [value.name for value in source.model.graph.outputs]
-        native = SimpleNamespace(name=source.model.graph.name)
-        engine = SimpleNamespace(inputs=source.inputs, outputs=outputs, profiles=profiles, native=native)
+        engine, note = OrtRuntime(source, Settings("cpu")), read_note(source.model.graph.name)
+        engine.profiles, engine.precision, engine.tf32 = profiles, note.precision, note.tf32
         is_faulty = self.at in by_name(source) and by_name(source)[self.at].producer()
         run = self._faulty(source) if is_faulty else self._right(source)
-        return SimpleNamespace(engine=engine, run=lambda feed: self.spoil_outputs(run(feed)))
+        engine.run = lambda feed: self.spoil_outputs(run(feed))
+        return engine
 
     def _right(self, source):
         session = Kernels(source, True)

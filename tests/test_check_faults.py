@@ -116,6 +116,7 @@ def test_a_fault_in_a_plugin_is_saved_as_the_fused_node_in_its_type(tmp_path, mo
 
     monkeypatch.setattr("deformkit.checking.plugins.check_plugin", check_plugin)
     monkeypatch.setattr("deformkit.runtimes.cuda.driver.Gpu", object)
+    monkeypatch.setattr("deformkit.runtimes.ort.runtime.usable_gpu", lambda index: (None, []))
     report = deformkit.check(network(tmp_path / "m.onnx"), shapes={"x": SMALL}, precision="bf16")
     assert_located(report, Stage.PLUGINS, "early", "border")
     assert ir.load(Path(report.mismatch.reproducer, "node.onnx")).graph.outputs[0].dtype == ir.DataType.BFLOAT16

@@ -56,7 +56,7 @@ def test_export_notes_its_shapes_for_check_and_build(tmp_path):
     result = invoke("export block_for_cli:Block -o block.onnx --shape image:1x4x5x6,2x4x8x9,3x4x16x16 --json")
     assert (result.exit_code, json.loads(result.stdout)["nodes"]) == (0, {"DeformConv2d": 1})
     assert len(json.loads(result.stdout)["adoption"]["verified"]) >= 2
-    result = invoke("check block.onnx")
+    result = invoke("check block.onnx --verbose")
     assert result.exit_code == 0
     assert "at image:1x4x5x6" in result.stdout
     require("build", "plugins")

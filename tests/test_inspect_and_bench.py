@@ -2,13 +2,14 @@
 
 import json
 
+import numpy as np
 import pytest
 from typer.testing import CliRunner
 
 import deformkit
 from deformkit.cli import app
 from foreign_files import mmdeploy_file
-from model_files import PLAIN_SHAPES, deformable_model, plain_model, require, save
+from model_files import PLAIN_SHAPES, deformable_model, plain_model, require, run_python, save
 
 
 @pytest.fixture(autouse=True)
@@ -64,6 +65,8 @@ def test_bench_times_a_model_and_its_layers(name):
     [
         ("bench ours.onnx", "--shape x:SHAPE"),
         ("bench theirs.onnx --seconds inf", "finite number of seconds"),
+        ("bench ours.onnx --device gpu", "must be cpu or cuda"),
+        ("bench ours.onnx theirs.onnx --shape x:1x8x6x7 --precision fp16", "compared as they are"),
         ("bench missing.engine", "Can't read missing.engine"),
         ("inspect missing.onnx", "Can't read missing.onnx"),
         ("inspect notes.txt", "Name an .onnx model"),
@@ -87,3 +90,36 @@ def test_an_engine(tmp_path):
     assert (report["inputs"], report["runtime"].endswith("as a CUDA graph")) == ("x:2x3x16x12", True)
     assert_plausible(report)
     assert "covers them" in invoke("bench plain.engine --shape x:9x3x8x8 --json", status=2)["error"]
+
+
+def test_compare_times_standard_operators_and_then_the_converted_model():
+    report = invoke("bench theirs.onnx --compare --shape x:3x8x6x7 --seconds 0 --json")
+    before, after = report["before"], report["after"]
+    assert (before["file"], after["file"]) == ("theirs.onnx in standard operators", "theirs.onnx converted")
+    assert (before["device"], before["inputs"]) == (after["device"], after["inputs"])
+    assert report["speed_up"] == before["latency_ms"]["p50"] / after["latency_ms"]["p50"]
+    assert 0 < report["differences"]["y"] < 1e-5
+    text = invoke("bench theirs.onnx --compare --precision fp16 --shape x:3x8x6x7 --seconds 0")
+    assert "theirs.onnx converted to fp16, in onnxruntime on the CPU" in text
+    assert text.splitlines()[-1].startswith("Speed-up: ")
+
+
+def test_compare_leaves_a_standard_file_as_it_came(tmp_path):
+    save(plain_model(), tmp_path / "plain.onnx")
+    report = deformkit.bench("plain.onnx", PLAIN_SHAPES, seconds=0, compare=True)
+    assert (report.before.file, report.differences) == ("plain.onnx as it came", {"features": 0, "pooled": 0})
+
+
+def test_two_files_get_the_same_inputs_in_their_own_types(tmp_path):
+    for name, dtype, seed in (("a", np.float32, 0), ("half", np.float16, 0), ("other", np.float32, 1)):
+        save(plain_model(dtype, seed), tmp_path / f"{name}.onnx")
+    line = "bench a.onnx {}.onnx --shape x:1x3x9x8 --seconds 0 --json"
+    assert 1e-5 < invoke(line.format("half"))["differences"]["features"] < 1e-2
+    assert invoke(line.format("other"))["differences"]["features"] > 0.5
+
+
+def test_cuda_is_never_a_silent_fall_to_the_cpu():
+    lines = [f"{command} ours.onnx --shape x:1x8x6x7 --device cuda" for command in ("bench", "check")]
+    for line in lines:
+        result = run_python("-m", "deformkit", *line.split(), environment={"CUDA_VISIBLE_DEVICES": ""})
+        assert (result.returncode, "no usable GPU" in result.stderr) == (3, True)

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from deformkit.commands.inspect import inspect
     from deformkit.commands.serve import serve
     from deformkit.commands.triton import triton
+    from deformkit.data.images import Images
     from deformkit.opening import ort_session
     from deformkit.runtimes.tensorrt.engine import Engine
     from deformkit.runtimes.tensorrt.plugin import register_plugins
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 __all__ = [
     "DeformkitError",
     "Engine",
+    "Images",
     "InputError",
     "MachineError",
     "Runner",
@@ -45,6 +47,7 @@ __all__ = [
 _COMMANDS = ("bench", "build", "check", "convert", "demo", "doctor", "export", "inspect", "serve", "triton")
 _MODULES = {
     **{command: f"commands.{command}" for command in _COMMANDS},
+    "Images": "data.images",
     "ort_session": "opening",
     "Engine": "runtimes.tensorrt.engine",
     "register_plugins": "runtimes.tensorrt.plugin",

@@ -1,4 +1,4 @@
-"""The native adapters, which the build makes only where it finds an SDK's headers."""
+"""The native adapters. The build makes TensorRT's only where it finds its headers."""
 
 import ctypes
 import os
@@ -8,14 +8,13 @@ from pathlib import Path
 
 from deformkit.errors import InputError, MachineError
 
-_TENSORRT_REMEDY = "TensorRT_ROOT set to a folder that has TensorRT's include/NvInfer.h"
-_ONNXRUNTIME_REMEDY = "ONNXRUNTIME_ROOT set to an onnxruntime release for C++ (conda-forge's onnxruntime-cpp is one)"
+_TENSORRT_REMEDY = " with TensorRT_ROOT set to a folder that has TensorRT's include/NvInfer.h"
 
 
 @dataclass(frozen=True)
 class NativeLibrary:
     file_name: str
-    _remedy: str
+    _remedy: str = ""
 
     @property
     def path(self) -> Path | None:
@@ -26,7 +25,7 @@ class NativeLibrary:
     def require(self) -> Path:
         """The path, or a MachineError that says how to get the library."""
         if (path := self.path) is None:
-            raise MachineError(f"{self.file_name} was not built. Install deformkit again with {self._remedy}")
+            raise MachineError(f"{self.file_name} was not built. Install deformkit again{self._remedy}")
         return path
 
     def load(self) -> ctypes.CDLL:
@@ -52,4 +51,4 @@ TENSORRT_REGISTER = NativeLibrary("libdeformkit_trt_register.so", _TENSORRT_REME
 # Lets Python call the native plugins with no engine around them.
 TENSORRT_HOST = NativeLibrary("libdeformkit_trt_host.so", _TENSORRT_REMEDY)
 # For RegisterCustomOpsLibrary, and Triton's op_library_filename.
-ONNXRUNTIME = NativeLibrary("libdeformkit_ort.so", _ONNXRUNTIME_REMEDY)
+ONNXRUNTIME = NativeLibrary("libdeformkit_ort.so")

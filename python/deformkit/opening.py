@@ -24,16 +24,29 @@ def prepared(
     runtime: Runtime, settings: Settings, profiles: Sequence[Profile], precision: str | None = None
 ) -> Iterator[Runtime]:
     """`runtime` with other projects' nodes adopted or, with a precision, converted as by `convert`."""
-    if runtime.source is None:
-        if precision is not None:
-            raise InputError(f"{runtime.path} holds no graph to convert. Drop --precision, or name its ONNX file")
-        yield runtime
-    elif precision is None:
+    if precision is not None:
+        with converting(runtime, settings, profiles, precision) as result:
+            yield result
+    elif runtime.source:
         with runnable(runtime.source.copy(), profiles) as source:
             yield OrtRuntime(source, settings)
     else:
-        with serializable(converted(runtime.source.copy(), profiles, precision)[0]) as source:
-            yield OrtRuntime(source, settings)
+        yield runtime
+
+
+@contextmanager
+def converting(
+    runtime: Runtime,
+    settings: Settings,
+    profiles: Sequence[Profile],
+    precision: str | None = None,
+    portable: bool = False,
+) -> Iterator[Runtime]:
+    """`runtime` with its model converted as by `convert`."""
+    if runtime.source is None:
+        raise InputError(f"{runtime.path} holds no graph to convert. Name the ONNX file that it was built from")
+    with serializable(converted(runtime.source.copy(), profiles, precision, portable)[0]) as source:
+        yield OrtRuntime(source, settings)
 
 
 def ort_session(

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import TYPE_CHECKING
 
 import onnx_ir as ir
 
@@ -18,17 +17,19 @@ from deformkit.checking.samples import Data, Sample
 from deformkit.errors import InputError, MachineError, TooLarge
 from deformkit.memory import host_limit, require_room
 from deformkit.model_file import ModelFile
-
-if TYPE_CHECKING:
-    from deformkit.runtimes.tensorrt.runner import Runner
+from deformkit.progress import step
+from deformkit.runtimes.base import CPU, Settings
 
 _COPIES = 3  # that a run holds of its inputs and of the tensors at deformkit's nodes
 _NOISIER = 3  # how many times the CPU's error in the same precision an engine's may be, and not be looked into
-_CAUSES_FIRST = (Stage.BODIES, Stage.PLUGINS, Stage.CONVERSION, Stage.ENGINE)
+_CAUSES_FIRST = (Stage.BODIES, Stage.PLUGINS, Stage.CONVERSION, Stage.GPU, Stage.ENGINE)
 
 
 class Checker:
-    """`original` is the model before its conversion to `source`, if that changed its numbers."""
+    """`original` is the model before its conversion to `source`, if that changed its numbers.
+
+    `rebuilder` has the runtime under test, if there is one beside the CPU.
+    """
 
     def __init__(
         self,
@@ -36,12 +37,12 @@ class Checker:
         original: ModelFile | None,
         report: CheckReport,
         tolerance: float | None,
-        engine: "tuple[Runner, Rebuilder] | None",
-        is_tf32: bool,
+        rebuilder: Rebuilder | None,
+        settings: Settings,
     ) -> None:
-        self._source, self._report, self._engine = source, report, engine
+        self._source, self._report, self._rebuilder, self._settings = source, report, rebuilder, settings
         dtypes = dtypes_in(source.model) | (dtypes_in(original.model) if original else set())
-        if is_tf32:
+        if rebuilder and rebuilder.tested.tf32:
             dtypes.add(ir.DataType.FLOAT16)  # which has as many digits
         self._tolerance = model_tolerance(dtypes) if tolerance is None else tolerance
         self.with_bodies = original if original and report.only_folded else source
@@ -63,8 +64,10 @@ class Checker:
         self.suspect: Finding | None = None  # an engine's output that passed, but that rounding does not explain
 
     def run(self, samples: list[Sample], draw: Callable[[Sample], Arrays]) -> None:
-        for sample in samples:
-            self._run_sample(sample, draw)
+        with step("Checking", len(samples)) as advance:
+            for sample in samples:
+                self._run_sample(sample, draw)
+                advance()
         for node in self.with_bodies.custom_nodes:
             if self._bodies and not self._bodies.has_body(node):
                 self._report.skip(Stage.BODIES, "the file has no function body for it", node.label)
@@ -81,7 +84,7 @@ class Checker:
             feed = draw(sample)
             result, runs = self._kernels.observe(feed)
             expected, original_runs = (result, runs) if self._truth is self._kernels else (None, [])
-            if expected is None and (self._engine or self._report.only_folded):
+            if expected is None and (self._rebuilder or self._report.only_folded):
                 expected, original_runs = self._truth.observe(feed)
         except InputError as error:
             if not (sample.is_extra or (sample.is_maximum and isinstance(error, TooLarge))):
@@ -104,15 +107,18 @@ class Checker:
                 add(Stage.BODIES, compare_runs(seen, partial(bodies.evaluate, feed), None, self._tolerance).items())
         if check_plugin := self._check_plugin:
             add(Stage.PLUGINS, ((run, check_plugin(run)) for run in runs))
-        if self._engine and expected:
-            for name, outcome in self._compare_engine(*self._engine, feed, expected).items():
+        if (rebuilder := self._rebuilder) and expected:
+            for name, outcome in self._compare_runtime(rebuilder, feed, expected).items():
                 usual = _NOISIER * (rounding[name].worst_error or 0) if rounding else self._tolerance / 2
-                add(Stage.ENGINE, [(name, outcome)])
+                add(rebuilder.stage, [(name, outcome)])
                 if not self.suspect and (outcome.worst_error or 0) > max(usual, self._tolerance / 8):
                     self.suspect = Finding(self._report.comparisons[-1], outcome, name, feed, self._earlier_feed)
         self._earlier_feed = feed
 
     def _open_plugins(self) -> Callable[[NodeRun], Outcome] | None:
+        if self._settings.device == CPU:
+            self._report.skip(Stage.PLUGINS, f"The device is {CPU}")
+            return None
         try:
             from deformkit.runtimes.cuda.driver import Gpu
 
@@ -123,9 +129,10 @@ class Checker:
             return None
         return lambda run: check_plugin(run, gpu, _tolerance(run))
 
-    def _compare_engine(self, runner: "Runner", rebuilder: Rebuilder, feed: Arrays, expected: Result) -> Outcomes:
-        has_failed = self._report.stage_status(Stage.ENGINE) == Status.FAILED  # then no search can change the verdict
-        actual, hints = runner.run(feed), None if has_failed else map(self._truth.as_pins, rebuilder.choices(feed))
+    def _compare_runtime(self, rebuilder: Rebuilder, feed: Arrays, expected: Result) -> Outcomes:
+        has_failed = self._report.stage_status(rebuilder.stage) == Status.FAILED  # then no search changes the verdict
+        actual = rebuilder.tested.run(feed)
+        hints = None if has_failed else map(self._truth.as_pins, rebuilder.choices(feed))
         outcomes = compare_engine(actual, partial(self._truth.evaluate, feed), expected, self._tolerance, hints)
         if self._earlier_outputs:
             before, expected_before = self._earlier_outputs
@@ -137,13 +144,14 @@ class Checker:
         return outcomes
 
     def _skip(self, sample: Sample, reason: object) -> None:
-        stage = Stage.ENGINE if self._engine else Stage.BODIES if self._bodies else Stage.CONVERSION
+        stage = self._rebuilder.stage if self._rebuilder else Stage.BODIES if self._bodies else Stage.CONVERSION
         self._report.skip(stage, reason, f"the run at {sample} ({sample.data})")
 
     def _add(
         self, sample: Sample, feed: Arrays, stage: Stage, outcomes: Iterable[tuple[NodeRun | str, Outcome]]
     ) -> None:
         data = "" if sample.data == Data.GENERATED else sample.data.value
+        data += f", run {sample.feed + 1}" if sample.feed else ""
         for subject, outcome in outcomes:
             label = f"output {subject!r}" if isinstance(subject, str) else subject.node.label
             tolerance = self._tolerance if isinstance(subject, str) else _tolerance(subject)

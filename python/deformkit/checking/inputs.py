@@ -2,7 +2,9 @@
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from itertools import compress
+from pathlib import Path
 from typing import Any
 from zipfile import ZipFile
 
@@ -12,18 +14,56 @@ import onnx_ir as ir
 from deformkit.checking.levels import make_tables, table_inputs
 from deformkit.checking.roles import draw
 from deformkit.checking.samples import Data, Sample, batched_inputs
+from deformkit.data.images import Images, is_image_path, read_batches
 from deformkit.errors import InputError
 from deformkit.files import PathLike
 from deformkit.memory import host_limit
 from deformkit.model_file import ModelFile
-from deformkit.shapes import Shape
+from deformkit.shapes import Profile, Shape
 
 _HOW_TO_WRITE = "numpy.savez(path, NAME=array)"
+_Source = PathLike | Mapping[str, Any] | Images
+Inputs = _Source | Sequence[_Source] | None
 
 
-def load_inputs(inputs: PathLike | Mapping[str, Any] | None, source: ModelFile) -> dict[str, np.ndarray]:
-    """The user's arrays, in the model's types."""
-    return read_arrays(inputs, {name: numeric_dtype(value).numpy() for name, value in source.inputs.items()})
+def load_feeds(inputs: Inputs, source: ModelFile, profiles: Sequence[Profile]) -> list[dict[str, np.ndarray]]:
+    """The user's data in the model's types, as a dict for each run, which may lack some inputs."""
+    dtypes = {name: numeric_dtype(value).numpy() for name, value in source.inputs.items()}
+    arrays: dict[str, np.ndarray] = {}
+    batches: dict[str, list[np.ndarray]] = {}
+    for part in _parts(inputs):
+        given = [*arrays, *batches]
+        if isinstance(part, Images):
+            name, found = read_batches(part, source.inputs, profiles[0] if profiles else {})
+            batches[name], names = [_convert(name, batch, dtypes[name]) for batch in found], [name]
+        else:
+            arrays |= (read := read_arrays(part, dtypes))
+            names = list(read)
+        if twice := set(given).intersection(names):
+            raise InputError(f"Input {min(twice)!r} is given twice. Leave it out of one of the --inputs")
+    runs = max(map(len, batches.values()), default=int(bool(arrays)))
+    return [arrays | {name: found[run % len(found)] for name, found in batches.items()} for run in range(runs)]
+
+
+def input_files(inputs: Inputs) -> set[Path]:
+    """Every file that `inputs` names, so that a command can refuse to write over one."""
+    named = (part.files if isinstance(part, Images) else [part] for part in _parts(inputs))
+    return {Path(path).resolve() for paths in named for path in paths if isinstance(path, str | os.PathLike)}
+
+
+def _parts(inputs: Inputs) -> list[Any]:
+    """Bare image paths become one `Images`."""
+    parts = list(inputs) if isinstance(inputs, list | tuple) else [] if inputs is None else [inputs]
+    is_image = [isinstance(part, str | os.PathLike) and is_image_path(part) for part in parts]
+    images = list(compress(parts, is_image))
+    return [part for part, found in zip(parts, is_image, strict=True) if not found] + (
+        [Images(images)] if images else []
+    )
+
+
+def load_inputs(inputs: Inputs, source: ModelFile) -> dict[str, np.ndarray]:
+    """The first of `load_feeds`."""
+    return next(iter(load_feeds(inputs, source, [])), {})
 
 
 def read_arrays(inputs: PathLike | Mapping[str, Any] | None, dtypes: Mapping[str, np.dtype]) -> dict[str, np.ndarray]:

@@ -22,10 +22,12 @@ from deformkit.checking.tracing import Side, Trace
 from deformkit.errors import DeformkitError
 from deformkit.model_file import ModelFile, node_label
 
-_REBUILT_IS_RIGHT = (
-    "An engine built just now from this model, with its inner tensors as outputs, is right. So the named engine comes "
-    "from other weights or options, or goes wrong only where TensorRT fuses layers. Build it again to see which"
-)
+_REBUILT_IS_RIGHT = {
+    Stage.ENGINE: "An engine built just now from this model, with its inner tensors as outputs, is right. So the named "
+    "engine comes from other weights or options, or goes wrong only where TensorRT fuses layers. Build it again to see "
+    "which",
+    Stage.GPU: "With its inner tensors as outputs the model is right, so the fault is in a fusion of onnxruntime's",
+}
 
 
 class Finding(NamedTuple):
@@ -51,7 +53,7 @@ class Locator:
     original: ModelFile
     tested: ModelFile
     with_bodies: ModelFile
-    rebuilder: Rebuilder
+    rebuilder: Rebuilder | None
     call: reproducer.Call
     folder: files.PathLike | None
     rerun: Callable[..., CheckReport]
@@ -74,8 +76,8 @@ class Locator:
             try:
                 if traced := self._follow(finding, report):
                     finding, report.mismatch, case = traced
-                elif finding.comparison.stage == Stage.ENGINE:
-                    mismatch.note = _REBUILT_IS_RIGHT
+                else:
+                    mismatch.note = _REBUILT_IS_RIGHT.get(finding.comparison.stage, "")
             except DeformkitError as error:
                 mismatch.note = f"The tensors before it could not be seen: {error}"
         self._save(report.mismatch, case, self.folder)
@@ -104,7 +106,8 @@ class Locator:
             return None
         row, call = _row(finding, trace, culprit), self.call._replace(engine=None)
         if stage != Stage.CONVERSION:  # the node is one of the converted model
-            call = reproducer.Call(call.model, self.call.engine if stage == Stage.ENGINE else None)
+            as_tested = self.call._replace(precision=None, portable=False)
+            call = as_tested if self.rebuilder and stage == self.rebuilder.stage else reproducer.Call(call.model)
         return (
             finding._replace(comparison=row, outcome=trace.outcomes[culprit], subject=culprit),
             Mismatch(culprit, _producer(trace.truth, culprit), row),
@@ -114,11 +117,11 @@ class Locator:
     def _trace(self, finding: Finding) -> tuple[Trace, Side]:
         stage, feed, tolerance = finding.comparison.stage, finding.feed, finding.comparison.tolerance
         assert tolerance is not None
-        if stage == Stage.ENGINE:
+        if self.rebuilder and stage == self.rebuilder.stage:
             source = self.rebuilder.source
             # While the outputs are right, what the precision itself loses inside the model is no fault.
             reference = partial(Kernels, rounded=finding.outcome.status == Status.PASSED)
-            return Trace(source, source, feed, tolerance, reference), partial(_in_engine, self.rebuilder, finding)
+            return Trace(source, source, feed, tolerance, reference), partial(_in_runtime, self.rebuilder, finding)
         is_conversion = stage == Stage.CONVERSION
         truth, tested = (self.original, self.tested) if is_conversion else (self.with_bodies, self.with_bodies)
 
@@ -140,8 +143,8 @@ class Locator:
         if case.model is None:
             return
         try:
-            if call.engine:
-                self.rebuilder.build(call.model, call.engine)
+            if self.rebuilder:
+                self.rebuilder.prepare(call.model, call.engine)
             mismatch.reproduces = self.rerun(**call._asdict()).mismatch is not None
         except DeformkitError as error:
             mismatch.note = f"The node can't be checked alone: {error}"
@@ -149,11 +152,11 @@ class Locator:
             mismatch.note = "The error builds up over the layers before it, or needs the nodes around it"
 
 
-def _in_engine(rebuilder: Rebuilder, finding: Finding, names: list[str]) -> tuple[Arrays, list[np.ndarray]]:
-    runner = rebuilder.showing(names)
+def _in_runtime(rebuilder: Rebuilder, finding: Finding, names: list[str]) -> tuple[Arrays, list[np.ndarray]]:
+    runtime = rebuilder.showing(names)
     if finding.earlier_feed:  # a stale result needs a run before it
-        runner.run(finding.earlier_feed)
-    outputs = runner.run(finding.feed)
+        runtime.run(finding.earlier_feed)
+    outputs = runtime.run(finding.feed)
     return outputs, [outputs[name] for name in chosen_names(rebuilder.source)]
 
 

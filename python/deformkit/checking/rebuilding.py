@@ -1,35 +1,42 @@
-"""See inside an engine, by building it again with more outputs."""
+"""See inside an engine or a GPU session, by making it again with more outputs."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING
+from typing import ClassVar
 
 import numpy as np
 
 from deformkit.checking.choices import Arrays, choosing_nodes
 from deformkit.checking.graphs import by_name, tapped
+from deformkit.checking.report import Stage
 from deformkit.commands.build import build
 from deformkit.errors import DeformkitError
+from deformkit.files import PathLike
 from deformkit.model_file import ModelFile, infer_shapes
 from deformkit.passes.editing import INT64
 from deformkit.passes.pipeline import save
+from deformkit.runtimes import Runtime, Settings
+from deformkit.runtimes.ort.runtime import OrtRuntime
 from deformkit.shapes import Profile
-
-if TYPE_CHECKING:
-    from deformkit.runtimes.tensorrt.runner import Runner
 
 
 def chosen_names(source: ModelFile) -> list[str]:
     return [str(node.outputs[-1].name) for node in choosing_nodes(source.model)]
 
 
-class Rebuilder:
-    """`convert` gives the model as the engine's builder saw it. Nothing is converted or built unless it is needed."""
+class Rebuilder(ABC):
+    """Makes more runtimes like the one under test. Nothing is converted or built unless it is needed.
 
-    def __init__(self, convert: Callable[[], ModelFile], profiles: list[Profile]) -> None:
-        self._convert, self._profiles = convert, profiles
+    `convert` gives the model as that runtime got it.
+    """
+
+    stage: ClassVar[Stage]
+
+    def __init__(self, tested: Runtime, convert: Callable[[], ModelFile]) -> None:
+        self.tested, self._convert = tested, convert
 
     @cached_property
     def source(self) -> ModelFile:
@@ -37,32 +44,58 @@ class Rebuilder:
         infer_shapes(source.model)  # an output needs a type
         return source
 
-    def build(self, model: Path, engine: Path, profiles: list[Profile] | None = None) -> None:
-        # Otherwise `build` would fuse the standard operators of a portable engine again.
-        build(model, engine, profiles, portable=not self.source.custom_nodes)
+    @abstractmethod
+    def _open(self, model: ModelFile) -> Runtime: ...
 
-    def showing(self, names: Iterable[str]) -> "Runner":
-        """An engine whose outputs include these tensors, and its choices."""
-        from deformkit.runtimes.tensorrt.runner import Runner
+    def prepare(self, model: Path, engine: Path | None) -> None:  # noqa: B027
+        """Write what a reproducer needs beside its model."""
 
+    def showing(self, names: Iterable[str]) -> Runtime:
+        """A runtime whose outputs include these tensors, and its choices."""
         chosen = chosen_names(self.source)
         model = tapped(self.source, [*names, *chosen])
         for value in map(by_name(model).__getitem__, chosen):
             value.dtype = INT64
-        with TemporaryDirectory(prefix="deformkit-") as folder:
-            save(model.model, Path(folder, "inside.onnx"))
-            self.build(Path(folder, "inside.onnx"), Path(folder, "inside.engine"), self._profiles)
-            return Runner(Path(folder, "inside.engine"))
+        return self._open(model)
 
     @cached_property
-    def _showing_choices(self) -> "Runner | None":
+    def _showing_choices(self) -> Runtime | None:
         try:
             return self.showing([])
         except DeformkitError:  # it would only have given a hint
             return None
 
     def choices(self, feed: Arrays) -> Iterator[list[np.ndarray]]:
-        """What the rebuilt engine chooses. The user's does the same if both were given the same kernels."""
+        """What the rebuilt one chooses. The user's does the same if both were given the same kernels."""
         if self._showing_choices:
             outputs = self._showing_choices.run(feed)
             yield [outputs[name] for name in chosen_names(self.source)]
+
+
+class SessionRebuilder(Rebuilder):
+    stage = Stage.GPU
+
+    def _open(self, model: ModelFile) -> Runtime:
+        return OrtRuntime(model, Settings(self.tested.device, tf32=self.tested.tf32))
+
+
+class EngineRebuilder(Rebuilder):
+    stage = Stage.ENGINE
+
+    def prepare(self, model: Path, engine: Path | None, profiles: list[Profile] | None = None) -> None:
+        if engine:
+            # Without `portable`, `build` would fuse the standard operators of a portable engine again.
+            build(model, engine, profiles, tf32=self.tested.tf32, portable=not self.source.custom_nodes)
+
+    def _open(self, model: ModelFile) -> Runtime:
+        with TemporaryDirectory(prefix="deformkit-") as folder:
+            save(model.model, Path(folder, "inside.onnx"))
+            self.prepare(Path(folder, "inside.onnx"), Path(folder, "inside.engine"), self.tested.profiles)
+            return open_engine(Path(folder, "inside.engine"))
+
+
+def open_engine(path: PathLike, settings: Settings | None = None) -> Runtime:
+    """Whatever its name ends in."""
+    from deformkit.runtimes.tensorrt import runtime
+
+    return runtime.open_file(path, settings or Settings())

@@ -1,5 +1,6 @@
 """What a check compared, what it could not, and the verdict."""
 
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from enum import StrEnum
 from typing import Any
@@ -17,6 +18,7 @@ class Stage(StrEnum):
     CONVERSION = "conversion"
     BODIES = "bodies"
     PLUGINS = "plugins"
+    GPU = "gpu"
     ENGINE = "engine"
 
 
@@ -24,8 +26,10 @@ HEADINGS = {
     Stage.CONVERSION: "The converted model against the original, in onnxruntime",
     Stage.BODIES: "CPU kernels against the function bodies in stock onnxruntime",
     Stage.PLUGINS: "Each plugin alone on the GPU against its CPU kernel",
+    Stage.GPU: "The converted model in onnxruntime on the GPU against the CPU",
     Stage.ENGINE: "The engine against onnxruntime",
 }
+_ROWS_SHOWN = 3  # of each stage in a summary, of those that did not pass
 
 
 @dataclass(frozen=True)
@@ -80,14 +84,17 @@ class CheckReport:
     mismatch: Mismatch | None = None
     layers: list[Comparison] = field(default_factory=list)  # the inner tensors that were compared to find it
     html: str | None = None
+    runtime: str = "onnxruntime on the CPU"  # that the whole model was tested in
+    warnings: list[str] = field(default_factory=list)
 
     def of(self, stage: Stage) -> list[Comparison]:
         return [comparison for comparison in self.comparisons if comparison.stage == stage]
 
     @property
     def stages(self) -> dict[Stage, Status]:
-        """Each stage that applies: the conversion only does if it changes the model's numbers."""
-        return {stage: self.stage_status(stage) for stage in Stage if stage != Stage.CONVERSION or self.of(stage)}
+        """Each stage that applies: the conversion if it changes the model's numbers, and the GPU if one was tried."""
+        optional = (Stage.CONVERSION, Stage.GPU)
+        return {stage: self.stage_status(stage) for stage in Stage if stage not in optional or self.of(stage)}
 
     def skip(self, stage: Stage, reason: object, subject: str = "") -> None:
         self.comparisons.append(Comparison(stage, subject, "", Status.NOT_RUN, str(reason)))
@@ -119,22 +126,38 @@ class CheckReport:
         return {"passed": self.passed, "exit_status": self.exit_status, "stages": self.stages, **asdict(self)}
 
     def details(self) -> str:
+        """What was done to the model, and every comparison."""
         lines = [f"For this check: {line}" for line in self.conversion]
         for stage, status in self.stages.items():
-            lines.append(f"{HEADINGS[stage]}: {status}")
-            width = max((len(comparison.subject) for comparison in self.of(stage)), default=0)
-            inputs = ""
-            for comparison in self.of(stage):
-                if comparison.run not in (inputs, ""):
-                    inputs = comparison.run
-                    lines.append(f"  at {inputs}")
-                row = f"  {comparison.status:7}  {comparison.subject:{width}}  " if comparison.subject else ""
-                lines.append(f"  {row}{comparison.detail}")
-        return printable_lines("\n".join([*lines, *([str(self.mismatch)] if self.mismatch else [])]))
+            lines += [f"{HEADINGS[stage]}: {status}", *_rows(self.of(stage))]
+        return self._framed(lines)
+
+    def summary(self) -> str:
+        """A line for each stage, and its first few comparisons that did not pass."""
+        lines = []
+        for stage, status in self.stages.items():
+            rows = self.of(stage)
+            errors = [row.relative_error or 0.0 for row in rows if row.status == Status.PASSED]
+            worst = f", {len(errors)} comparisons, largest error {max(errors):.1e}" if status == Status.PASSED else ""
+            others = [row for status in (Status.FAILED, Status.NOT_RUN) for row in rows if row.status == status]
+            lines += [f"{HEADINGS[stage]}: {status}{worst}", *_rows(others[:_ROWS_SHOWN])]
+            if rest := others[_ROWS_SHOWN:]:
+                lines.append(f"  and {len(rest)} more, which --verbose lists")
+        return self._framed(lines)
+
+    def _framed(self, lines: list[str]) -> str:
+        ending = [
+            *(f"Warning: {warning}" for warning in self.warnings),
+            *([str(self.mismatch)] if self.mismatch else []),
+        ]
+        return printable_lines("\n".join([f"Checked {self.model} in {self.runtime}", *lines, *ending]))
+
+    def text(self, verbose: bool = False) -> str:
+        page = f"Wrote {self.html}\n" if self.html else ""
+        return f"{self.details() if verbose else self.summary()}\n{page}{self.verdict}"
 
     def __str__(self) -> str:
-        page = f"Wrote {self.html}\n" if self.html else ""
-        return f"{self.details()}\n{page}{self.verdict}"
+        return self.text()
 
     @property
     def verdict(self) -> str:
@@ -150,3 +173,13 @@ class CheckReport:
             3: "NOT PASSED: the engine was not run." if self.engine else f"NOT PASSED: {missed}.",
         }
         return verdicts[self.exit_status]
+
+
+def _rows(comparisons: list[Comparison]) -> Iterator[str]:
+    width, run = max((len(comparison.subject) for comparison in comparisons), default=0), ""
+    for comparison in comparisons:
+        if comparison.run not in (run, ""):
+            run = comparison.run
+            yield f"  at {run}"
+        row = f"  {comparison.status:7}  {comparison.subject:{width}}  " if comparison.subject else ""
+        yield f"  {row}{comparison.detail}"

@@ -37,6 +37,8 @@ class Call(NamedTuple):
     precision: str | None = None
     portable: bool = False
     tolerance: float | None = None
+    device: str | None = None
+    tf32: bool = False
 
     def __str__(self) -> str:
         words = ["deformkit", "check", str(self.model.absolute())]

@@ -28,6 +28,7 @@ class Sample(NamedTuple):
     data: Data = Data.GENERATED
     is_extra: bool = False  # check made it up, so it is no fault of the model's if it can't be run or proves nothing
     seed: int = 0  # differs from run to run, so that no earlier result can pass for this one's
+    feed: int = 0  # which of the user's feeds it is on
 
     def __str__(self) -> str:
         return format_shapes(self.shapes)
@@ -44,8 +45,14 @@ def batched_inputs(source: ModelFile, shapes: Mapping[str, Shape]) -> list[str]:
     return [name for name in names if shapes[name][0] == shapes[lead][0]]
 
 
-def plan_samples(source: ModelFile, profiles: Sequence[Profile], given: Mapping[str, np.ndarray]) -> list[Sample]:
-    """The shapes of the user's arrays, and then each profile's best, minimum and maximum."""
+def plan_samples(source: ModelFile, profiles: Sequence[Profile], *feeds: Mapping[str, np.ndarray]) -> list[Sample]:
+    """The shapes of the user's first feed, each profile's best, minimum and maximum, and the user's other feeds."""
+    samples = _plan(source, profiles, feeds[0] if feeds else {})
+    samples += [_plan(source, profiles, feed)[0]._replace(feed=index) for index, feed in enumerate(feeds) if index]
+    return [sample._replace(seed=seed) for seed, sample in enumerate(samples)]
+
+
+def _plan(source: ModelFile, profiles: Sequence[Profile], given: Mapping[str, np.ndarray]) -> list[Sample]:
     fixed = _exactly({name: array.shape for name, array in given.items()})
     try:
         _require_fit(source, fixed)
@@ -64,7 +71,7 @@ def plan_samples(source: ModelFile, profiles: Sequence[Profile], given: Mapping[
     for plan in plans:
         seen = [sample.shapes for sample in samples]
         samples += [sample for sample in _cover(source, *plan) if sample.shapes not in seen]
-    return [sample._replace(seed=seed) for seed, sample in enumerate(samples)]
+    return samples
 
 
 def _require_fit(source: ModelFile, profile: Profile) -> None:

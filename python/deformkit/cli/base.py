@@ -75,7 +75,9 @@ def _explain(error: BaseException) -> tuple[str, int] | None:
     return None
 
 
-def run(command: Callable[[], Any], as_json: bool, shows_progress: bool = True) -> None:
+def run(
+    command: Callable[[], Any], as_json: bool, shows_progress: bool = True, text: Callable[[Any], str] = str
+) -> None:
     """Print a command's report, or its error, and exit with the matching status."""
     try:
         # What models and libraries print is no part of the report.
@@ -89,5 +91,5 @@ def run(command: Callable[[], Any], as_json: bool, shows_progress: bool = True) 
         if as_json:
             print(json.dumps({"error": message, "exit_status": status}, indent=2))
         raise typer.Exit(status) from None
-    print(json.dumps(report.as_json(), indent=2) if as_json else printable_lines(report))
+    print(json.dumps(report.as_json(), indent=2) if as_json else printable_lines(text(report)))
     raise typer.Exit(getattr(report, "exit_status", 0))

@@ -6,15 +6,17 @@ from typing import Annotated, Any
 import typer
 
 import deformkit
-from deformkit.cli.base import Inputs, Json, Model, Portable, Precision, ShapeOptions, app, run
+from deformkit.cli.base import Device, Json, Model, Portable, Precision, ShapeOptions, Tf32, app, run
+from deformkit.cli.inputs import with_inputs
 from deformkit.shapes import parse_options
 
 
 @app.command()
+@with_inputs
 def check(
     model: Model,
     engine: Annotated[Path | None, typer.Option(metavar="FILE", help="An engine built from the model.")] = None,
-    inputs: Inputs = None,
+    inputs: Any = None,
     shape: ShapeOptions = None,
     tolerance: Annotated[
         float | None, typer.Option(help="The relative L2 error allowed in the outputs. The default suits their type.")
@@ -28,12 +30,20 @@ def check(
         Path | None,
         typer.Option(metavar="DIR", help="Where a mismatch gets its new folder. The default is beside the model."),
     ] = None,
+    device: Device = None,
+    tf32: Tf32 = False,
+    verbose: Annotated[bool, typer.Option("--verbose", help="List every comparison.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Compare kernels, plugins and an engine with onnxruntime.
+    """Compare kernels, plugins, and the GPU or an engine with the CPU.
 
     The model is converted as build would convert it, and the result is compared with the original too. On a
     mismatch, it names the first tensor that goes wrong, and saves that node with its inputs.
     """
     options: dict[str, Any] = {"precision": precision, "portable": portable, "html": html, "reproducer": reproducer}
-    run(lambda: deformkit.check(model, engine, inputs, parse_options(shape or ()), tolerance, **options), as_json)
+    options |= {"device": device, "tf32": tf32}
+
+    def command() -> Any:
+        return deformkit.check(model, engine, inputs, parse_options(shape or ()), tolerance, **options)
+
+    run(command, as_json, text=lambda report: report.text(verbose))

@@ -1,12 +1,13 @@
 """The commands that describe and time a model or an engine."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import deformkit
-from deformkit.cli.base import Inputs, Json, Portable, Precision, ShapeOptions, app, run
+from deformkit.cli.base import Device, Json, Portable, Precision, ShapeOptions, Tf32, app, run
+from deformkit.cli.inputs import with_inputs
 from deformkit.shapes import parse_options
 
 File = Annotated[Path, typer.Argument(metavar="MODEL.onnx|MODEL.engine", show_default=False)]
@@ -25,12 +26,23 @@ def inspect(
 
 
 @app.command()
+@with_inputs
 def bench(
     file: File,
+    other: Annotated[
+        Path | None, typer.Argument(metavar="[OTHER]", help="A file to compare it with.", show_default=False)
+    ] = None,
+    compare: Annotated[
+        bool, typer.Option("--compare", help="Time the model without deformkit, and then converted.")
+    ] = False,
+    precision: Precision = None,
+    device: Device = None,
+    tf32: Tf32 = False,
     shape: ShapeOptions = None,
-    inputs: Inputs = None,
+    inputs: Any = None,
     seconds: Annotated[float, typer.Option(help="How long to measure for.")] = 2.0,
     as_json: Json = False,
 ) -> None:
-    """Time an engine on the GPU or a model on the CPU, and each layer."""
-    run(lambda: deformkit.bench(file, parse_options(shape or ()), inputs, seconds), as_json)
+    """Time a model or an engine and each layer, or compare two."""
+    options: dict[str, Any] = {"compare": other or compare, "precision": precision, "device": device, "tf32": tf32}
+    run(lambda: deformkit.bench(file, parse_options(shape or ()), inputs, seconds, **options), as_json)

@@ -1,47 +1,47 @@
-"""`deformkit bench`: the latency of an engine or a model, and the time of each layer."""
+"""`deformkit bench`: the latency of a model or an engine, layer by layer or beside another."""
 
-import json
 import math
-import time
-from collections import defaultdict
-from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass
-from pathlib import Path
-from tempfile import TemporaryDirectory
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
-import onnx_ir as ir
 
 from deformkit import files
-from deformkit.checking.inputs import generate, load_inputs
-from deformkit.checking.samples import Sample, plan_samples
-from deformkit.errors import InputError
+from deformkit.checking.choices import choosing_nodes
+from deformkit.checking.inputs import Inputs, generate, load_feeds, numeric_dtype, read_arrays
+from deformkit.checking.samples import plan_samples
+from deformkit.errors import DeformkitError, InputError
 from deformkit.memory import require_room
-from deformkit.model_file import ModelFile, load_model
-from deformkit.opening import ort_session
-from deformkit.passes.pipeline import runnable
-from deformkit.runtimes.ort.session import quiet_options, translated_errors
-from deformkit.serving.models import is_onnx
-from deformkit.shapes import Profile, Shapes, as_profiles, noted_profiles
+from deformkit.opening import converting, prepared
+from deformkit.progress import step
+from deformkit.runtimes import Runtime, Settings, open_file
+from deformkit.runtimes.base import CUDA, Arrays
+from deformkit.shapes import Profile, Shapes, as_profiles, format_shapes
 from deformkit.text import printable
+from deformkit.timing import latencies, memory_in_use, statistics
 
-_Inputs = files.PathLike | Mapping[str, Any] | None
-_PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
-_WARM_UP_SHARE = 0.2
-_FEWEST_RUNS = 3
+_Prepare = Callable[[Runtime, Settings, list[Profile]], AbstractContextManager[Runtime]]
+_Measured = tuple["BenchReport", Arrays]  # with the outputs
 _PROFILED_RUNS = 10
 _LAYERS_SHOWN = 15
+_OUTPUTS_SHOWN = 4
+_MIB = 1 << 20
 
 
 @dataclass(frozen=True)
 class BenchReport:
     file: str
     runtime: str
+    device: str
     inputs: str  # their shapes
     runs: int
     latency_ms: dict[str, float]  # min, p50, p90, p99, max and mean
-    layers_ms: dict[str, float]  # each layer's median in separate, profiled runs, the slowest first
+    memory_mib: float  # that the runtime held on its device: the weights, and the tensors of a run
+    warnings: list[str]
+    layers_ms: dict[str, float] = field(default_factory=dict)  # medians of profiled runs, the slowest first
 
     def as_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -51,112 +51,150 @@ class BenchReport:
             f"{self.file} at {self.inputs}, {self.runs} runs in {self.runtime}",
             f"Latency in ms: {', '.join(f'{name} {value:.3f}' for name, value in self.latency_ms.items())}",
             f"Throughput: {1000 / self.latency_ms['mean']:.1f} runs a second, one at a time",
+            f"Memory: {self.memory_mib:,.0f} MiB",
             "Layers, in ms, timed apart:" if self.layers_ms else "The runtime reported no layer times",
         ]
         layers, total = list(self.layers_ms.items()), sum(self.layers_ms.values()) or 1
         if rest := layers[_LAYERS_SHOWN:]:
             layers[_LAYERS_SHOWN:] = [(f"{len(rest)} more, which --json lists", sum(value for _, value in rest))]
         lines += (f"  {value:9.3f}  {value / total:6.1%}  {name}" for name, value in layers)
-        return "\n".join(map(printable, lines))
+        return "\n".join(map(printable, [*lines, *(f"Warning: {warning}" for warning in self.warnings)]))
+
+
+@dataclass(frozen=True)
+class ComparisonReport:
+    before: BenchReport
+    after: BenchReport
+    differences: dict[str, float | None]  # each output's relative L2 error. None if it has none, as for other shapes
+    has_choices: bool  # such as a TopK, whose near ties can reorder the outputs
+
+    @property
+    def speed_up(self) -> float:
+        return self.before.latency_ms["p50"] / self.after.latency_ms["p50"]
+
+    def as_json(self) -> dict[str, Any]:
+        return asdict(self) | {"speed_up": self.speed_up}
+
+    def __str__(self) -> str:
+        sides = {"before": self.before, "after": self.after}
+        lines = [f"At {self.before.inputs}, the median latency and the memory:"]
+        for name, side in sides.items():
+            figures = f"{side.latency_ms['p50']:9.3f} ms {side.memory_mib:7,.0f} MiB"
+            lines.append(f"  {name:6} {figures}  {side.file}, in {side.runtime}")
+        worst = sorted(self.differences.items(), key=lambda item: -math.inf if item[1] is None else -item[1])
+        errors = [f"{name!r} {'not comparable' if error is None else f'{error:.1e}'}" for name, error in worst]
+        if rest := errors[_OUTPUTS_SHOWN:]:
+            errors[_OUTPUTS_SHOWN:] = [f"and {len(rest)} that differ less"]
+        lines.append(f"Relative difference of the outputs: {', '.join(errors)}")
+        if self.has_choices:
+            lines.append("  Near ties can reorder this model's rows. `deformkit check` allows for that")
+        lines += (f"Warning: {name}, {warning}" for name, side in sides.items() for warning in side.warnings)
+        return "\n".join(map(printable, [*lines, f"Speed-up: {self.speed_up:.2f}x"]))
 
 
 def bench(
-    file: files.PathLike, shapes: Shapes | None = None, inputs: _Inputs = None, seconds: float = 2.0
-) -> BenchReport:
-    """Time an engine on the GPU, or an ONNX model in onnxruntime on the CPU, for about `seconds` after a warm-up.
+    file: files.PathLike,
+    shapes: Shapes | None = None,
+    inputs: Inputs = None,
+    seconds: float = 2.0,
+    *,
+    compare: bool | files.PathLike = False,
+    precision: str | None = None,
+    device: str | None = None,
+    tf32: bool = False,
+) -> BenchReport | ComparisonReport:
+    """Time a model in onnxruntime, or an engine, for about `seconds` after a warm-up.
 
     The shapes are the best ones of `shapes`, or else of the file's first profile. What `inputs` lacks is generated.
+    `device` is "cpu" or "cuda", and defaults to a GPU where one works. With `precision` the model is converted first.
+    `compare=True` times the model without deformkit and then converted, and `compare=PATH` this file and then that one.
     """
     if not (math.isfinite(seconds) and seconds >= 0):
         raise InputError(f"The time must be a finite number of seconds, zero or more, but is {seconds}")
-    return (_bench_model if is_onnx(file) else _bench_engine)(file, as_profiles(shapes), inputs, seconds)
+    other = None if isinstance(compare, bool) else compare
+    if other and precision:
+        raise InputError("Two files are compared as they are. Drop --precision, or the second file")
+    first = open_file(file, settings := Settings(device, tf32=tf32))
+    if other and first.device != open_file(other, settings).device:
+        settings = replace(settings, device=CUDA)
+    timer = _Timer(settings, _feed(first, shapes, inputs), seconds)
+    has_choices = bool(first.source and choosing_nodes(first.source.model))
+    is_standard = not first.custom_nodes
+    del first  # its memory is not to be counted
+
+    if compare is False:
+        return timer.measure(file, "", partial(prepared, precision=precision), with_layers=True)[0]
+    if other:
+        before, after = timer.measure(file, "", prepared), timer.measure(other, "", prepared)
+    else:
+        form = f"converted to {precision}" if precision else "converted"
+        after = timer.measure(file, form, partial(converting, precision=precision))
+        before = timer.measure_without_deformkit(file, is_standard)
+    return ComparisonReport(before[0], after[0], _differences(before[1], after[1]), has_choices)
 
 
-def _feed(source: ModelFile, profiles: list[Profile], inputs: _Inputs) -> tuple[Sample, dict[str, np.ndarray]]:
-    given = load_inputs(inputs, source)
+@contextmanager
+def _as_it_is(runtime: Runtime, *_: object) -> Iterator[Runtime]:
+    yield runtime
+
+
+def _feed(runtime: Runtime, shapes: Shapes | None, inputs: Inputs) -> Arrays:
+    source, profiles = runtime.signature, as_profiles(shapes) or runtime.profiles
+    given = next(iter(load_feeds(inputs, source, profiles)), {})
     sample = plan_samples(source, profiles, given)[0]
     require_room(source, sample.shapes)
-    return sample, generate(source, sample, given)
+    return generate(source, sample, given)
 
 
-def _latencies(run: Callable[[], object], seconds: float) -> list[float]:
-    """In milliseconds, after a warm-up."""
-    for duration in (seconds * _WARM_UP_SHARE, seconds):
-        times, end = list[float](), time.perf_counter() + duration
-        while (start := time.perf_counter()) < end or len(times) < _FEWEST_RUNS:
-            run()
-            times.append((time.perf_counter() - start) * 1000)
-    return times
+@dataclass(frozen=True)
+class _Timer:
+    settings: Settings
+    feed: Arrays
+    seconds: float
+
+    def measure_without_deformkit(self, path: files.PathLike, is_standard: bool) -> _Measured:
+        if is_standard:
+            with suppress(DeformkitError):  # onnxruntime may lack a standard operator, such as DeformConv in fp16
+                return self.measure(path, "as it came", _as_it_is)
+        return self.measure(path, "in standard operators", partial(converting, portable=True))
+
+    def measure(self, path: files.PathLike, form: str, prepare: _Prepare, with_layers: bool = False) -> _Measured:
+        label, shapes = f"{path} {form}".rstrip(), {name: array.shape for name, array in self.feed.items()}
+        with step(f"Timing {label}"), self._open(path, prepare, as_profiles(shapes)) as runtime:
+            feed = read_arrays(self.feed, {name: numeric_dtype(v).numpy() for name, v in runtime.inputs.items()})
+            run, is_cuda_graph, outputs = runtime.replay(feed)
+            times = latencies(run, self.seconds)
+            profiled = runtime.layer_times(feed, min(len(times), _PROFILED_RUNS)) if with_layers else {}
+        medians = ((name, float(np.median(values))) for name, values in profiled.items())
+        layers = dict(sorted(medians, key=lambda layer: -layer[1]))
+        name, device, warnings = runtime.name + ", as a CUDA graph" * is_cuda_graph, runtime.device, runtime.warnings
+        # What closing it frees. What opening it took would charge the first runtime for libraries that both use.
+        held = memory_in_use(device)
+        del runtime, run
+        memory = max(held - memory_in_use(device), 0) / _MIB
+        figures = len(times), statistics(times), memory
+        return BenchReport(label, name, device, format_shapes(shapes), *figures, warnings, layers), outputs
+
+    def _open(
+        self, path: files.PathLike, prepare: _Prepare, profiles: list[Profile]
+    ) -> AbstractContextManager[Runtime]:
+        runtime = open_file(path, self.settings)
+        if runtime.inputs.keys() != self.feed.keys():
+            raise InputError(f"{path} has the inputs {list(runtime.inputs)}, and the first file {list(self.feed)}")
+        return prepare(runtime, self.settings, profiles)
 
 
-def _report(
-    file: files.PathLike, runtime: str, sample: Sample, times: list[float], layers: Mapping[str, list[float]]
-) -> BenchReport:
-    latency = {name: float(np.percentile(times, rank)) for name, rank in _PERCENTILES.items()}
-    medians = sorted(((name, float(np.median(values))) for name, values in layers.items()), key=lambda item: -item[1])
-    return BenchReport(
-        str(file), runtime, str(sample), len(times), latency | {"mean": float(np.mean(times))}, dict(medians)
-    )
+def _differences(before: Arrays, after: Arrays) -> dict[str, float | None]:
+    """Outputs are paired by name, or else in their order."""
+    others = after if before.keys() & after.keys() else dict(zip(before, after.values(), strict=False))
+    return {name: _difference(array, others.get(name)) for name, array in before.items()}
 
 
-def _bench_model(path: files.PathLike, profiles: list[Profile], inputs: _Inputs, seconds: float) -> BenchReport:
-    source = load_model(path)
-    sample, feed = _feed(source, profiles or noted_profiles(source), inputs)
-    with (
-        runnable(source, as_profiles(sample.shapes)) as ready,
-        TemporaryDirectory(prefix="deformkit-") as folder,
-        translated_errors(path),
-    ):
-        session = ort_session(ready.path)
-        times = _latencies(lambda: session.run(None, feed), seconds)
-
-        options = quiet_options()
-        options.enable_profiling, options.profile_file_prefix = True, str(Path(folder, "profile"))
-        session = ort_session(ready.path, options)
-        for _ in range(min(len(times), _PROFILED_RUNS)):
-            session.run(None, feed)
-        events = json.loads(Path(session.end_profiling()).read_bytes())
-    layers = defaultdict(list)
-    for event in events:
-        if event["name"].endswith(suffix := "_kernel_time"):
-            layers[f"{event['args']['op_name']} {event['name'].removesuffix(suffix)}"].append(event["dur"] / 1000)
-    return _report(path, "onnxruntime on the CPU", sample, times, layers)
-
-
-def _bench_engine(path: files.PathLike, profiles: list[Profile], inputs: _Inputs, seconds: float) -> BenchReport:
-    files.require(path)
-    from deformkit.runtimes.cuda.arrays import DeviceArray
-    from deformkit.runtimes.cuda.driver import call, cuda
-    from deformkit.runtimes.tensorrt.engine import Engine
-    from deformkit.runtimes.tensorrt.runner import Runner
-    from deformkit.runtimes.tensorrt.sdk import NAME, trt
-
-    engine = Engine(path)
-    shapes = {name: [None if n < 0 else n for n in engine.native.get_tensor_shape(name)] for name in engine.inputs}
-    values = [ir.val(name, ir.DataType.from_numpy(t), ir.Shape(shapes[name])) for name, t in engine.inputs.items()]
-    # An engine does not say what its inputs are for, so each stands before a node that says nothing either.
-    interface = ir.Graph(values, [], nodes=[ir.node("Identity", [value]) for value in values], opset_imports={"": 20})
-    source = ModelFile(Path(path), ir.Model(interface, ir_version=10), [])
-    sample, arrays = _feed(source, profiles or engine.profiles, inputs)
-    feed = {name: DeviceArray(engine.gpu, array.shape, array.dtype) for name, array in arrays.items()}
-    with engine.gpu:
-        for name, array in arrays.items():
-            call(cuda.cuMemcpyHtoD, feed[name].pointer, array.ctypes.data, array.nbytes)
-        call(cuda.cuStreamSynchronize, 0)  # a copy from pageable memory may return early
-
-    runner = Runner(engine, cuda_graph=True)
-    fixed = {name: shape for name, shape in runner.output_shapes(sample.shapes).items() if -1 not in shape}
-    outputs = {name: DeviceArray(engine.gpu, shape, engine.outputs[name]) for name, shape in fixed.items()}
-    runner.cuda_graph = is_graph = len(fixed) == len(engine.outputs)
-    times = _latencies(lambda: runner.run(feed, outputs), seconds)
-
-    layers = defaultdict(list)
-
-    class Profiler(trt.IProfiler):
-        def report_layer_time(self, name: str, milliseconds: float) -> None:
-            layers[name].append(milliseconds)
-
-    runner.set_profiler(Profiler())
-    for _ in range(_PROFILED_RUNS):
-        runner.run(feed, outputs)
-    return _report(path, f"{NAME} on {engine.gpu}{', as a CUDA graph' if is_graph else ''}", sample, times, layers)
+@np.errstate(all="ignore")
+def _difference(expected: Any, actual: Any) -> float | None:
+    if not (isinstance(expected, np.ndarray) and isinstance(actual, np.ndarray)) or actual.shape != expected.shape:
+        return None
+    wanted, got = expected.astype(np.float64).ravel(), actual.astype(np.float64).ravel()
+    error = np.linalg.norm((got - wanted)[got != wanted])
+    relative = float(error and error / np.linalg.norm(wanted[np.isfinite(wanted)]))
+    return relative if math.isfinite(relative) else None

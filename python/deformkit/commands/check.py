@@ -1,35 +1,31 @@
 """`deformkit check`: compare all that this machine can run, and say what it could not."""
 
 import math
-import os
-from collections.abc import Mapping
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 from deformkit import files
 from deformkit.checking.checker import Checker
-from deformkit.checking.inputs import generate, load_inputs, numeric_dtype
+from deformkit.checking.inputs import Inputs, generate, input_files, load_feeds, numeric_dtype
 from deformkit.checking.locating import Finding, Locator
 from deformkit.checking.page import page
-from deformkit.checking.rebuilding import Rebuilder
+from deformkit.checking.rebuilding import EngineRebuilder, Rebuilder, SessionRebuilder, open_engine
 from deformkit.checking.report import CheckReport, Stage, Status
 from deformkit.checking.reproducer import Call
 from deformkit.checking.samples import plan_samples
 from deformkit.errors import InputError, MachineError
 from deformkit.model_file import REPLACE_UNKNOWN, ModelFile, load_model, unknown_operators
 from deformkit.passes.pipeline import Conversion, adopted, optimised, serializable
-from deformkit.runtimes.tensorrt.note import read_note
+from deformkit.runtimes.base import CUDA, Runtime, Settings
+from deformkit.runtimes.ort.runtime import OrtRuntime
 from deformkit.shapes import Profile, Shapes, as_profiles, noted_profiles
-
-if TYPE_CHECKING:
-    from deformkit.runtimes.tensorrt.runner import Runner
 
 
 def check(
     model: files.PathLike,
     engine: files.PathLike | None = None,
-    inputs: files.PathLike | Mapping[str, Any] | None = None,
+    inputs: Inputs = None,
     shapes: Shapes | None = None,
     tolerance: float | None = None,
     *,
@@ -37,11 +33,15 @@ def check(
     portable: bool = False,
     html: files.PathLike | None = None,
     reproducer: files.PathLike | None = None,
+    device: str | None = None,
+    tf32: bool = False,
 ) -> CheckReport:
-    """Compare the CPU kernels with the function bodies, the plugins with the kernels, and an engine with onnxruntime.
+    """Compare the CPU kernels with the function bodies, the plugins with the kernels, and the GPU with the CPU.
 
-    `inputs` is an .npz file or a dict of arrays; what it lacks is generated, at `shapes`, or else at the engine's
-    profiles or the shapes noted at export. `tolerance` replaces the relative L2 error allowed in the model's outputs.
+    On the GPU runs `engine`, or else the model in onnxruntime. `device` is "cpu" or "cuda", and defaults to a GPU where
+    one works. `inputs` is an .npz file, a dict of arrays, images, or a list of those; what it lacks is generated, at
+    `shapes`, or else at the engine's profiles or the shapes noted at export. `tolerance` replaces the relative L2
+    error allowed in the model's outputs.
 
     The model is first converted as `build` would convert it, and the result is compared with the original.
     `precision` defaults to the one that the engine was built with.
@@ -54,14 +54,14 @@ def check(
     original = load_model(model)
     for output in original.model.graph.outputs:
         numeric_dtype(output)
-    given = load_inputs(inputs, original)
-    read = {Path(path).resolve() for path in (engine, inputs) if isinstance(path, str | os.PathLike)}
+    read = input_files(inputs) | ({Path(engine).resolve()} if engine else set())
     if html is not None and Path(html).resolve() in read | original.files:
         raise InputError(f"The page would replace {html}, which the check reads. Give --html another name")
     report = CheckReport(str(model), None if engine is None else str(engine), html=None if html is None else str(html))
-    call = Call(Path(model), None if engine is None else Path(engine).absolute(), None, precision, portable, tolerance)
+    named = None if engine is None else Path(engine).absolute()
+    call = Call(Path(model), named, None, precision, portable, tolerance, device, tf32)
     with nullcontext() if html is None else files.replacing(html) as draft:  # finds a bad path before the long check
-        finding = _check(original, given, as_profiles(shapes), call, reproducer, report)
+        finding = _check(original, inputs, as_profiles(shapes), call, reproducer, report)
         if draft:
             draft.write_text(page(report, finding), "utf-8", "backslashreplace")
     return report
@@ -69,23 +69,23 @@ def check(
 
 def _check(
     original: ModelFile,
-    given: Mapping[str, Any],
+    inputs: Inputs,
     profiles: list[Profile],
     call: Call,
     folder: files.PathLike | None,
     report: CheckReport,
 ) -> Finding | None:
     """Fill in the report. Returns the first wrong tensor, or else the one with the largest error."""
-    model, engine, _, precision, portable, tolerance = call
-    runner = _open_engine(engine, original, report)
-    profiles = profiles or (runner.engine.profiles if runner else noted_profiles(original))
-    note = read_note(runner.engine.native.name) if runner else None
-    if note and precision is None:
-        precision = note.precision
-    is_tf32 = bool(note and note.tf32)
-    samples, obstacle = [], None
+    model, engine, _, precision, portable, tolerance, device, tf32 = call
+    settings = Settings(device, tf32=tf32)
+    tested = _open_engine(engine, settings, original, report)
+    profiles = profiles or (tested.profiles if tested else noted_profiles(original))
+    precision = precision or (tested.precision if tested else None)
+    if tested is None:
+        settings = _choose_device(original, settings, report)
+    feeds, samples, obstacle = load_feeds(inputs, original, profiles), [], None
     try:
-        samples = plan_samples(original, profiles, given)
+        samples = plan_samples(original, profiles, *feeds)
     except InputError as error:
         obstacle = error
 
@@ -97,15 +97,15 @@ def _check(
     if keeps_nodes and not conversion.changes_numbers:
         source = original
     report.conversion, report.only_folded = conversion.lines(), keeps_nodes and conversion.changes_numbers
-    if not (source.custom_nodes or conversion.changes_numbers or engine):
+    if not (source.custom_nodes or conversion.changes_numbers or engine or settings.device == CUDA):
         if unknown := unknown_operators(source.model):
             raise InputError(f"{model} has nodes that the CPU can't run: {', '.join(unknown)}. {REPLACE_UNKNOWN}")
         raise InputError(
             f"{model} has none of deformkit's nodes, nor any that convert would replace, so there is nothing to "
-            "compare. Pass --engine or --precision"
+            "compare. Pass --engine or --precision, or check it on a GPU"
         )
     if obstacle:
-        if engine is None or runner or profiles or given:
+        if engine is None or tested or profiles or feeds:
             raise obstacle
         # The engine would have supplied the shapes, so the fault is the machine's.
         report.skip(Stage.BODIES, obstacle)
@@ -113,14 +113,19 @@ def _check(
         return None
 
     def as_built() -> ModelFile:
-        is_inlined = note and source.custom_nodes and not note.nodes
+        is_inlined = tested and source.custom_nodes and tested.custom_nodes == {}
         return optimised(original.copy(), Conversion(), known, precision, True) if is_inlined else ready
 
     with serializable(source) as ready:
-        rebuilder = Rebuilder(as_built, runner.engine.profiles if runner else [])
+        rebuilder: Rebuilder | None = EngineRebuilder(tested, as_built) if tested else None
+        if tested is None and settings.device == CUDA:
+            rebuilder = _open_on_gpu(ready, settings, report, is_required=device == CUDA)
+        if rebuilder:
+            report.runtime = rebuilder.tested.name
         unconverted = original if conversion.changes_numbers else None
-        checker = Checker(ready, unconverted, report, tolerance, (runner, rebuilder) if runner else None, is_tf32)
-        checker.run(samples, lambda sample: generate(original, sample, given))
+        checker = Checker(ready, unconverted, report, tolerance, rebuilder, Settings(device))
+        checker.run(samples, lambda sample: generate(original, sample, feeds[sample.feed] if feeds else {}))
+        report.warnings += rebuilder.tested.warnings if rebuilder else []
         finding, suspect = checker.finding, checker.suspect
         call = call._replace(precision=precision)
         locator = Locator(original, ready, checker.with_bodies, rebuilder, call, folder, check)
@@ -130,22 +135,39 @@ def _check(
         return (suspect and locator.investigate(suspect, report)) or finding
 
 
-def _open_engine(path: files.PathLike | None, source: ModelFile, report: CheckReport) -> "Runner | None":
+def _choose_device(source: ModelFile, settings: Settings, report: CheckReport) -> Settings:
+    runtime = OrtRuntime(source, settings)
+    chosen = replace(settings, device=runtime.device)
+    report.warnings += runtime.warnings
+    return chosen
+
+
+def _open_on_gpu(source: ModelFile, settings: Settings, report: CheckReport, is_required: bool) -> Rebuilder | None:
+    runtime = OrtRuntime(source, settings)
+    try:
+        runtime.output_shapes()  # starts its session
+    except MachineError as error:
+        if is_required:
+            raise
+        report.skip(Stage.GPU, error)
+        return None
+    return SessionRebuilder(runtime, lambda: source)
+
+
+def _open_engine(path: Path | None, settings: Settings, source: ModelFile, report: CheckReport) -> Runtime | None:
     if path is None:
         report.skip(Stage.ENGINE, "No engine was named")
         return None
     files.require(path)
     try:
-        from deformkit.runtimes.tensorrt.runner import Runner
-
-        runner = Runner(path)
+        engine = open_engine(path, settings)
     except MachineError as error:
         report.skip(Stage.ENGINE, error)
         return None
     outputs = [str(value.name) for value in source.model.graph.outputs]
-    if set(runner.engine.inputs) != set(source.inputs) or set(runner.engine.outputs) != set(outputs):
+    if set(engine.inputs) != set(source.inputs) or set(engine.outputs) != set(outputs):
         raise InputError(
-            f"{path} was not built from {source.path}: it maps {list(runner.engine.inputs)} to "
-            f"{list(runner.engine.outputs)}, and the model maps {list(source.inputs)} to {outputs}"
+            f"{path} was not built from {source.path}: it maps {list(engine.inputs)} to "
+            f"{list(engine.outputs)}, and the model maps {list(source.inputs)} to {outputs}"
         )
-    return runner
+    return engine

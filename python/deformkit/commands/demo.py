@@ -1,4 +1,4 @@
-"""`deformkit demo`: a small model with all seven operators, through export, build and check."""
+"""`deformkit demo`: a small model with all seven operators, through export, build, check and bench."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,12 +8,14 @@ from typing import Any
 
 from deformkit import files
 from deformkit.checking.report import CheckReport, Stage, Status
+from deformkit.commands.bench import ComparisonReport, bench
 from deformkit.commands.build import BuildReport, build
 from deformkit.commands.check import check
 from deformkit.commands.export import ExportReport, note_shapes, require_torch
 from deformkit.errors import MachineError
 from deformkit.shapes import as_profiles
 
+_SECONDS = 0.5
 _STAGE_NAMES = {Stage.BODIES: "the function bodies", Stage.PLUGINS: "the plugins on a GPU", Stage.ENGINE: "the engine"}
 
 
@@ -23,6 +25,7 @@ class DemoReport:
     build: BuildReport | None
     build_obstacle: str | None
     check: CheckReport
+    bench: ComparisonReport
 
     @property
     def exit_status(self) -> int:
@@ -45,16 +48,17 @@ class DemoReport:
             "export": self.export.as_json(),
             "build": self.build.as_json() if self.build else {"not_run": self.build_obstacle},
             "check": self.check.as_json(),
+            "bench": self.bench.as_json(),
         }
 
     def __str__(self) -> str:
         verdict = "The demo FAILED." if self.exit_status else "All that this machine can do has passed."
         not_run = f" Not run here: {', '.join(self.not_run)}." if self.not_run else ""
-        return f"{self.check.details()}\n{verdict}{not_run}"
+        return f"{self.check.summary()}\n{verdict}{not_run}\n{self.bench}"
 
 
 def demo(out: files.PathLike | None = None, say: Callable[[object], None] | None = None) -> DemoReport:
-    """Export, build and check the built-in model, keeping its files in `out` if given. `say` is told of each step."""
+    """Export, build, check and time the built-in model. `out` keeps its files, and `say` is told of each step."""
     if out is None:
         with TemporaryDirectory(prefix="deformkit-demo-") as folder:
             return _demo(folder, say, gettempdir())  # a reproducer has to outlive the folder
@@ -70,10 +74,17 @@ def _demo(out: files.PathLike, say: Callable[[object], None] | None, reproducer:
 
     files.make_folder(out)
     exported = note_shapes(model, *as_profiles(export_demo(model)))
-    tell(exported)
+    tell(_first_line(exported))
     try:
         built, obstacle = build(model, engine, progress=say is not None), None
     except MachineError as error:
         built, obstacle = None, str(error)
-    tell(built or f"No engine was built: {obstacle}")
-    return DemoReport(exported, built, obstacle, check(model, engine if built else None, reproducer=reproducer))
+    tell(_first_line(built) if built else f"No engine was built: {obstacle}")
+    checked = check(model, engine if built else None, reproducer=reproducer)
+    timed = bench(model, seconds=_SECONDS, compare=True)
+    assert isinstance(timed, ComparisonReport)
+    return DemoReport(exported, built, obstacle, checked, timed)
+
+
+def _first_line(report: object) -> str:
+    return str(report).partition("\n")[0]

@@ -5,6 +5,8 @@ from dataclasses import asdict, dataclass
 from importlib import metadata
 from typing import Any
 
+import numpy as np
+
 from deformkit import native_libraries
 from deformkit.errors import DeformkitError, MachineError
 
@@ -47,9 +49,20 @@ def _export() -> str:
 
 
 def _onnxruntime() -> str:
-    import onnxruntime as ort
+    from deformkit.runtimes.ort.packages import REINSTALL, require_one_package
 
-    return f"onnxruntime {ort.__version__}"
+    require_one_package()
+    try:
+        from onnxruntime import __version__
+    except ImportError as error:
+        raise MachineError(f"onnxruntime did not load ({error}). {REINSTALL}") from None
+    return f"onnxruntime {__version__}"
+
+
+def _onnxruntime_on_gpu() -> str:
+    from deformkit.runtimes.ort.cuda import require_cuda
+
+    return f"onnxruntime ran a convolution and a deformkit node on {require_cuda(None)[1]}"
 
 
 def _native(library: native_libraries.NativeLibrary) -> str:
@@ -77,9 +90,22 @@ def _plugins() -> str:
 
 
 def _gpu() -> str:
+    from deformkit.kernel import Kernel
+    from deformkit.numpy_kernels import specs_of
+    from deformkit.runtimes.cuda.arrays import DeviceArray
     from deformkit.runtimes.cuda.driver import Gpu
 
-    return str(Gpu())
+    gpu, frames = Gpu(), np.array([1, 2], np.float32).reshape(1, 2, 1, 1)
+    arrays = [frames, np.ones((1, 1), np.int32)]
+    *inputs, output = (DeviceArray.copy_of(gpu, array) for array in (*arrays, frames))
+    try:
+        with gpu:
+            Kernel("TINShift", {}).bind(specs_of(arrays)).run_cuda([x.pointer for x in inputs], output.pointer, 0, 0)
+        if output.numpy().ravel().tolist() != [0, 1]:
+            raise MachineError("its result was wrong")
+    except MachineError as error:
+        raise MachineError(f"{gpu} did not run deformkit's kernel: {error}") from None
+    return f"{gpu} ran a deformkit kernel"
 
 
 def _engines() -> str:
@@ -108,6 +134,7 @@ def doctor() -> DoctorReport:
         "native-trt": lambda: _native(native_libraries.TENSORRT),
         "native-ort": lambda: _native(native_libraries.ONNXRUNTIME),
         "gpu": _gpu,
+        "ort-cuda": _onnxruntime_on_gpu,
         "engines": _engines,
     }
     return DoctorReport({name: _try(probe) for name, probe in probes.items()})

@@ -1,19 +1,14 @@
 """`deformkit inspect`: what a model or an engine holds, and what `convert` would do to it."""
 
-from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
-import onnx
 import onnx_ir as ir
 
 from deformkit import files
-from deformkit.model_file import load_model, operator_name
-from deformkit.operators import DOMAIN
 from deformkit.passes.pipeline import Conversion, converted
-from deformkit.runtimes.tensorrt.note import read_note
-from deformkit.serving.models import is_onnx
+from deformkit.runtimes import open_file
 from deformkit.shapes import Profile, Shapes, format_profile, known_profiles, profiles_as_json
 from deformkit.text import printable
 
@@ -60,47 +55,19 @@ def inspect(
     file: files.PathLike, precision: str | None = None, portable: bool = False, shapes: Shapes | None = None
 ) -> InspectReport:
     """Describe an ONNX model or an engine. The other arguments are for a trial `convert`, which writes nothing."""
-    if not is_onnx(file):
-        return _inspect_engine(file)
-    source = load_model(file)
-    model = source.model
-    nodes = list(model.graph.all_nodes())
-    custom = Counter(operator_name(node) for node in nodes if node.domain or not onnx.defs.has(node.op_type))
-    description = f"ONNX opset {model.opset_imports.get('')}, {len(nodes)} nodes"
-    description += (
-        f", from {model.producer_name} {model.producer_version or ''}".rstrip() if model.producer_name else ""
-    )
-    interface = _describe(source.inputs.values()), _describe(model.graph.outputs)
-    profiles = known_profiles(source, shapes)
-    _, conversion = converted(source, profiles, precision, portable)
-    return InspectReport(str(file), description, *interface, profiles, dict(custom), conversion)
+    runtime, conversion = open_file(file), None
+    interface = _describe(runtime.inputs), _describe(runtime.outputs)
+    profiles = known_profiles(runtime.source, shapes) if runtime.source else runtime.profiles
+    if runtime.source:
+        _, conversion = converted(runtime.source, profiles, precision, portable)
+    return InspectReport(str(file), runtime.description, *interface, profiles, runtime.custom_nodes, conversion)
 
 
-def _describe(values: Iterable[ir.Value]) -> dict[str, Tensor]:
+def _describe(values: Mapping[str, ir.Value]) -> dict[str, Tensor]:
     def describe(value: ir.Value) -> Tensor:
         dtype = str(value.type.dtype.numpy() if isinstance(value.type, ir.TensorType) else value.type)
         return Tensor(
             dtype, None if value.shape is None else [n if isinstance(n, int) else n.value for n in value.shape]
         )
 
-    return {str(value.name): describe(value) for value in values}
-
-
-def _inspect_engine(path: files.PathLike) -> InspectReport:
-    files.require(path)
-    from deformkit.runtimes.tensorrt.engine import Engine
-
-    engine = Engine(path)
-    native = engine.native
-    inputs, outputs = (
-        {
-            name: Tensor(str(t), [None if n < 0 else n for n in native.get_tensor_shape(name)])
-            for name, t in types.items()
-        }
-        for types in (engine.inputs, engine.outputs)
-    )
-    note = read_note(native.name)
-    description = f"an engine of {native.num_layers} layers"
-    description += f", converted to {note.precision}" if note and note.precision else ""
-    nodes = {f"{DOMAIN}::{name}": count for name, count in note.nodes.items()} if note else None
-    return InspectReport(str(path), description, inputs, outputs, engine.profiles, nodes, None)
+    return {name: describe(value) for name, value in values.items()}

@@ -33,7 +33,8 @@ class Replay(NamedTuple):
     """Runs a model again on inputs that are on its device already, and waits for the outputs, which stay there."""
 
     run: Callable[[], object]
-    is_cuda_graph: bool = False
+    is_cuda_graph: bool
+    outputs: Arrays  # of a first run
 
 
 class Runtime(ABC):

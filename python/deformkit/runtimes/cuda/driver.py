@@ -64,6 +64,12 @@ class Gpu:
         minor = call(cuda.cuDeviceGetAttribute, attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, self._device)
         return f"{name} (compute capability {major}.{minor})"
 
+    def memory_in_use(self) -> int:
+        """In bytes, by all processes."""
+        with self:
+            _, free, total = cuda.cuMemGetInfo()
+        return total - free
+
     def owns(self, pointer: int) -> bool:
         attribute = cuda.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
         status, index = cuda.cuPointerGetAttribute(attribute, pointer)

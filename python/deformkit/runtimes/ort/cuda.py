@@ -4,7 +4,6 @@ import io
 from collections.abc import Mapping, Sequence
 from contextlib import redirect_stdout
 from functools import cache
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +17,10 @@ from deformkit.errors import DeformkitError, MachineError
 from deformkit.model_file import ModelFile, node_label, validated
 from deformkit.operators import DOMAIN
 from deformkit.runtimes.ort.channels_last import gains_from_channels_last, make_channels_last
+from deformkit.runtimes.ort.packages import REINSTALL, require_one_package
 from deformkit.runtimes.ort.session import CPU_PROVIDER, Session, quiet_options
 
 CUDA_PROVIDER = "CUDAExecutionProvider"
-_PACKAGES = ("onnxruntime", "onnxruntime-gpu")
-_REINSTALL = f"Run: pip uninstall -y {' '.join(_PACKAGES)} && pip install onnxruntime-gpu"
 _INSTALL_LIBRARIES = "Run: pip install 'onnxruntime-gpu[cuda,cudnn]'"
 _NODES_NAMED = 5
 # Calls cuDNN, which onnxruntime loads only when a node needs it, and one of deformkit's kernels.
@@ -34,14 +32,6 @@ trial (float[1, 1, 2, 2] x) => (float[1, 1, 2, 2] y) <float[1, 1, 1, 1] two = {{
 }}"""
 
 
-def require_one_package() -> None:
-    """The two packages install the same files, so the later one has overwritten a part of the earlier."""
-    found = {name: next(iter(metadata.distributions(name=name)), None) for name in _PACKAGES}
-    if all(found.values()):
-        versions = " and ".join(f"{name} {package.version}" for name, package in found.items() if package)
-        raise MachineError(f"{versions} are both installed, and overwrite each other's files. {_REINSTALL}")
-
-
 @cache
 def require_cuda(gpu_index: int | None) -> tuple[int, str]:
     """The index and the name of the GPU, once a small model has run on it. Otherwise a MachineError with the cure."""
@@ -50,7 +40,7 @@ def require_cuda(gpu_index: int | None) -> tuple[int, str]:
     gpu = Gpu(gpu_index)
     if CUDA_PROVIDER not in ort.get_available_providers():
         require_one_package()
-        raise MachineError(f"The installed onnxruntime runs only on the CPU. {_REINSTALL}")
+        raise MachineError(f"The installed onnxruntime runs only on the CPU. {REINSTALL}")
     with redirect_stdout(io.StringIO()) as complaints:
         ort.preload_dlls()
     if missing := [line for line in complaints.getvalue().splitlines() if line.startswith("Failed to load")]:
@@ -63,7 +53,7 @@ def require_cuda(gpu_index: int | None) -> tuple[int, str]:
         remedy = f". {_INSTALL_LIBRARIES}" if "cudnn" in str(error).lower() else ""
         raise MachineError(f"onnxruntime can't use {gpu}: {error}{remedy}") from None
     if not np.array_equal(y, 2 * x):
-        raise MachineError(f"onnxruntime gave a wrong result on {gpu}. {_REINSTALL}")
+        raise MachineError(f"onnxruntime gave a wrong result on {gpu}. {REINSTALL}")
     return gpu.index, str(gpu)
 
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -79,21 +79,22 @@ class OrtRuntime(Runtime):
 
     def run(self, feed: Arrays) -> dict[str, np.ndarray]:
         if self._bound:
-            arrays = self._bound.run(_without_bf16(feed))
-        else:
-            with translated_errors("these inputs"):
-                arrays = self._session.run(None, _without_bf16(feed))
+            return self._named(self._bound.run(_without_bf16(feed)))
+        with translated_errors("these inputs"):
+            return self._named(self._session.run(None, _without_bf16(feed)))
+
+    def _named(self, arrays: list[np.ndarray]) -> dict[str, np.ndarray]:
         return {
             name: array.astype(_BFLOAT16.numpy()) if value.type == ir.TensorType(_BFLOAT16) else array
             for (name, value), array in zip(self.outputs.items(), arrays, strict=True)
         }
 
     def replay(self, feed: Arrays) -> Replay:
+        feed = _without_bf16(feed)
         if not self._gpu:
-            return Replay(lambda: self.run(feed))
+            return Replay(partial(self._session.run, None, feed), False, self.run(feed))
         bound = self._bind(self._runnable(feed))
-        bound.run(_without_bf16(feed))
-        return Replay(bound.launch, bound.is_cuda_graph)
+        return Replay(bound.launch, bound.is_cuda_graph, self._named(bound.run(feed)))
 
     def layer_times(self, feed: Arrays, runs: int) -> dict[str, list[float]]:
         if self._gpu:

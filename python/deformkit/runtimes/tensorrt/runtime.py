@@ -74,7 +74,8 @@ class EngineRuntime(Runtime):
         runner = Runner(self._engine, cuda_graph=True)
         inputs, outputs = self._on_device(runner, feed)
         runner.cuda_graph = len(outputs) == len(self.outputs)
-        return Replay(lambda: runner.run(inputs, outputs), runner.cuda_graph)
+        first = {name: array.numpy() for name, array in runner.run(inputs, outputs).items()}
+        return Replay(lambda: runner.run(inputs, outputs), runner.cuda_graph, first)
 
     def layer_times(self, feed: Arrays, runs: int) -> dict[str, list[float]]:
         runner = Runner(self._engine, cuda_graph=True)  # which has TensorRT-RTX compile this shape's kernels first

@@ -1,0 +1,1 @@
+"""Inputs for a model: the user's own arrays and images."""
