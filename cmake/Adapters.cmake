@@ -1,35 +1,33 @@
-# Finds the headers of TensorRT and onnxruntime, and defines how an adapter library is made. Neither SDK is linked.
+# Finds TensorRT's headers, and defines how an adapter library is made. No SDK is linked.
 
-# Sets <sdk>_INCLUDE_DIR from <sdk>_ROOT, a CMake or environment variable, or else from the usual places.
-# `marker` is text that the header has held since the release `oldest`.
-function(find_sdk sdk header oldest marker)
-  set(suffixes include include/${CMAKE_LIBRARY_ARCHITECTURE} ${ARGN})
-  set(root "${${sdk}_ROOT}")
+# Sets TensorRT_INCLUDE_DIR from TensorRT_ROOT, a CMake or environment variable, or else from the usual places.
+function(find_tensorrt)
+  set(header NvInferRuntime.h)
+  set(suffixes include include/${CMAKE_LIBRARY_ARCHITECTURE} tensorrt/include TensorRT/include)
+  set(root "${TensorRT_ROOT}")
   if(NOT root)
-    set(root "$ENV{${sdk}_ROOT}")
+    set(root "$ENV{TensorRT_ROOT}")
   endif()
   if(root)
     find_path(found ${header} PATHS "${root}" PATH_SUFFIXES ${suffixes} NO_DEFAULT_PATH NO_CACHE)
     if(NOT found)
-      message(FATAL_ERROR "${sdk}_ROOT is ${root}, but there is no ${header} in it or in its include folder")
+      message(FATAL_ERROR "TensorRT_ROOT is ${root}, but there is no ${header} in it or in its include folder")
     endif()
   else()
     find_path(found ${header} HINTS ENV CONDA_PREFIX PATHS /usr /usr/local /opt PATH_SUFFIXES ${suffixes} NO_CACHE)
   endif()
   # Headers that are too old count as missing: a distribution's package must not break the build.
   if(found)
-    file(STRINGS "${found}/${header}" recent REGEX "${marker}")
+    file(STRINGS "${found}/${header}" recent REGEX "class IPluginV3OneBuild")
     if(NOT recent)
-      message(WARNING "The headers in ${found} are older than ${oldest}")
+      message(WARNING "The headers in ${found} are older than TensorRT 10")
       set(found "")
     endif()
   endif()
-  set(${sdk}_INCLUDE_DIR "${found}" PARENT_SCOPE)
+  set(TensorRT_INCLUDE_DIR "${found}" PARENT_SCOPE)
 endfunction()
 
-find_sdk(TensorRT NvInferRuntime.h "TensorRT 10" "class IPluginV3OneBuild" tensorrt/include TensorRT/include)
-find_sdk(ONNXRUNTIME onnxruntime_c_api.h "onnxruntime 1.17" KernelContext_ParallelFor
-  include/onnxruntime include/onnxruntime/core/session onnxruntime/include)
+find_tensorrt()
 
 function(export_only target)
   set(script ${CMAKE_CURRENT_BINARY_DIR}/${target}.map)
@@ -56,17 +54,10 @@ function(add_adapter target)
   install(TARGETS ${target} LIBRARY DESTINATION lib)
 endfunction()
 
-function(summarize library include_dir remedy)
-  if(include_dir)
-    message(STATUS "  ${library}: yes, with the headers in ${include_dir}")
-  else()
-    message(STATUS "  ${library}: no. To build it, set ${remedy}")
-  endif()
-endfunction()
-
 message(STATUS "deformkit's libraries:")
-message(STATUS "  libdeformkit.so: yes, for the GPUs ${CMAKE_CUDA_ARCHITECTURES}")
-summarize(libdeformkit_trt.so "${TensorRT_INCLUDE_DIR}"
-  "TensorRT_ROOT to a folder that has TensorRT's include/NvInfer.h")
-summarize(libdeformkit_ort.so "${ONNXRUNTIME_INCLUDE_DIR}"
-  "ONNXRUNTIME_ROOT to an onnxruntime release for C++ (conda-forge's onnxruntime-cpp is one)")
+message(STATUS "  libdeformkit.so and libdeformkit_ort.so: yes, for the GPUs ${CMAKE_CUDA_ARCHITECTURES}")
+if(TensorRT_INCLUDE_DIR)
+  message(STATUS "  libdeformkit_trt.so: yes, with the headers in ${TensorRT_INCLUDE_DIR}")
+else()
+  message(STATUS "  libdeformkit_trt.so: no. To build it, set TensorRT_ROOT to a folder that has include/NvInfer.h")
+endif()

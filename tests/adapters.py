@@ -15,7 +15,7 @@ def require_library(library):
     try:
         return library.require()
     except MachineError as error:
-        (pytest.fail if os.environ.get("TensorRT_ROOT") else pytest.skip)(str(error))
+        (pytest.fail if "TensorRT_ROOT" in os.environ else pytest.skip)(str(error))
 
 
 def exports_of(library):

@@ -2,13 +2,17 @@
 
 import gc
 import json
+import os
+import re
+import subprocess
+from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 import onnxruntime as ort
 import pytest
 
-from adapters import exports_of, require_library
+from adapters import exports_of
 from cases import BASIC_CASES, CASES_BY_ID, case_id
 from deformkit import native_libraries
 from model_files import case_model, deformable_model, draw, from_text, run_python, save
@@ -16,7 +20,7 @@ from model_files import case_model, deformable_model, draw, from_text, run_pytho
 
 @pytest.fixture
 def library():
-    return require_library(native_libraries.ONNXRUNTIME)
+    return native_libraries.ONNXRUNTIME.require()
 
 
 @pytest.fixture
@@ -29,6 +33,22 @@ def options(library):
 
 def test_it_exports_only_its_entry_point(library):
     assert exports_of(library) == ["RegisterCustomOps"]
+
+
+def test_our_binding_agrees_with_onnxruntimes_header(tmp_path):
+    if not (root := os.environ.get("ONNXRUNTIME_ROOT")):
+        pytest.skip("needs ONNXRUNTIME_ROOT, a folder with onnxruntime's C header")
+    tests, header = Path(__file__).parent, next(Path(root).rglob("onnxruntime_c_api.h"))
+    binding = (tests.parent / "plugins/onnxruntime/api.h").read_text()
+    entries = re.findall(r"^constexpr Entry<[^;]*>\s+(\w+);", binding, re.MULTILINE)
+    members = re.findall(r"\(\*([A-Z]\w+)\)", binding)
+    assert (len(entries), len(members)) == (binding.count("constexpr Entry"), 15)
+    lines = [*(f"CHECK_ENTRY({name});" for name in entries), *(f"CHECK_MEMBER({name});" for name in members)]
+    (tmp_path / "checks.inc").write_text("\n".join(lines))
+    folders = [f"-I{folder}" for folder in (header.parent, tests.parent / "plugins", tmp_path)]
+    command = ["c++", "-std=c++20", "-fsyntax-only", *folders, tests / "native/ort_binding.cpp"]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr
 
 
 @pytest.mark.parametrize("case", BASIC_CASES, ids=case_id)

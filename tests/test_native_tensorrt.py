@@ -152,5 +152,4 @@ def test_without_the_library_embedding_and_the_doctor_say_how_to_get_it(tmp_path
         build_embedded(deformable_model(), tmp_path, DEFORMABLE_SHAPES)
     findings = deformkit.doctor().findings
     assert "TensorRT_ROOT" in findings["native-trt"].detail
-    assert "ONNXRUNTIME_ROOT" in findings["native-ort"].detail
     assert findings["onnxruntime"].works

@@ -1,0 +1,66 @@
+// Gives onnxruntime an output's shape from the table's rule, and keeps the names of dynamic axes.
+#include <atomic>
+
+#include "onnxruntime/op.h"
+
+namespace dk::ort {
+namespace {
+
+// An extent in shape inference. An unknown one has a name, and equal names promise equal extents.
+struct Extent {
+  int64_t value;
+  std::string name;
+};
+
+Extent unknown_extent() {
+  static std::atomic<uint64_t> count;
+  return {-1, "deformkit_" + std::to_string(count++)};
+}
+
+const TensorInfo* input_info(const OrtShapeInferContext* context, int input) {
+  TensorInfo* info;  // the context owns it
+  check(api::ShapeInferContext_GetInputTypeShape(context, input, &info));
+  return info;
+}
+
+Extent input_extent(const Variant& variant, const OrtShapeInferContext* context, dk_axis factor) {
+  if (variant.is_channels_last(factor.input)) factor.axis = kChannelsLastAxis[factor.axis];
+  const TensorInfo* info = input_info(context, factor.input);
+  const dk_tensor tensor = describe(info);
+  if (factor.axis >= tensor.rank || tensor.rank > DK_MAX_RANK) return unknown_extent();  // an unknown rank reads as 0
+  if (tensor.shape[factor.axis] >= 0) return {tensor.shape[factor.axis], ""};
+  const char* names[DK_MAX_RANK] = {};
+  check(api::GetSymbolicDimensions(info, names, tensor.rank));
+  return names[factor.axis] && *names[factor.axis] ? Extent{-1, names[factor.axis]} : unknown_extent();
+}
+
+}  // namespace
+
+void infer_shape(const Variant& variant, OrtShapeInferContext* context) {
+  const dk_operator& op = variant.op;
+  Extent extents[DK_MAX_RANK];
+  int64_t values[DK_MAX_RANK];
+  const char* names[DK_MAX_RANK];
+  for (int axis = 0; axis < op.output_rank; ++axis) {
+    const dk_extent_rule& rule = op.output_shape[axis];
+    Extent& extent = extents[axis] = input_extent(variant, context, rule.factors[0]);
+    for (int i = 1; i < rule.count; ++i) {
+      const int64_t factor = input_extent(variant, context, rule.factors[i]).value;
+      if (extent.value < 0 || factor < 0 || __builtin_mul_overflow(extent.value, factor, &extent.value))
+        extent = unknown_extent();
+    }
+    const int place = variant.channels_last ? kChannelsLastAxis[axis] : axis;
+    values[place] = extent.value;
+    names[place] = extent.name.c_str();
+  }
+  TensorInfo* info;
+  check(api::CreateTensorTypeAndShapeInfo(&info));
+  const OwnedTensorInfo owner(info);
+  // Not the custom op's own type: onnxruntime has one op infer for all that share its name.
+  check(api::SetTensorElementType(info, Enum(describe(input_info(context, 0)).dtype)));
+  check(api::SetDimensions(info, values, op.output_rank));
+  check(api::SetSymbolicDimensions(info, names, op.output_rank));
+  check(api::ShapeInferContext_SetOutputTypeShape(context, 0, info));
+}
+
+}  // namespace dk::ort
