@@ -238,7 +238,8 @@ class CutEngine(Runtime):
     def replay(self, feed: Arrays) -> Replay:
         loaded = self._ready_for(feed)
         loaded.tune()
-        return Replay(loaded.replay, is_cuda_graph=True)
+        loaded.replay()
+        return Replay(loaded.replay, True, loaded.outputs())
 
     def layer_times(self, feed: Arrays, runs: int) -> dict[str, list[float]]:
         loaded, times = self._ready_for(feed), defaultdict(list)

@@ -53,7 +53,11 @@ def _open_plain(path: Path, feed: Arrays, nhwc: int, cuda_graph: bool) -> Opened
         binding.bind_output(name, CUDA)
     run = partial(session.run_with_iobinding, binding)
     run()
-    return Replay(run, cuda_graph), lambda: dict(zip(names, binding.copy_outputs_to_cpu(), strict=True)), []
+
+    def outputs() -> Arrays:
+        return dict(zip(names, binding.copy_outputs_to_cpu(), strict=True))
+
+    return Replay(run, cuda_graph, outputs()), outputs, []
 
 
 def open_stock(path: Path, feed: Arrays, nhwc: int) -> Opened:
