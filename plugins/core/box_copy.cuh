@@ -5,7 +5,6 @@
 #include <cuda.h>
 
 #include <cuda/ptx>
-#include <cute/arch/copy_sm90_tma.hpp>
 
 #include "core/async_copy.cuh"
 #include "core/barrier.cuh"
@@ -26,7 +25,8 @@ class BoxCopy {
 
   __device__ __forceinline__ void prepare() const {
 #if __CUDA_ARCH__ >= 900
-    if (threadIdx.x == 0) cute::prefetch_tma_descriptor(&map_);
+    // CuTe has this too, but compiles it to a trap for plain sm_100 and sm_120.
+    if (threadIdx.x == 0) asm volatile("prefetch.tensormap [%0];" ::"l"(&map_) : "memory");
 #endif
   }
 
@@ -36,7 +36,8 @@ class BoxCopy {
 #if __CUDA_ARCH__ >= 900
     namespace ptx = cuda::ptx;
     ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, arrived, bytes());
-    ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, to, &map_,
+    // With the cluster space, sm_120 code calls into the driver, which then reserves a large stack for every thread.
+    ptx::cp_async_bulk_tensor(ptx::space_shared, ptx::space_global, to, &map_,
                               {int(first_byte / 4), corner.w, corner.h, image}, arrived);
 #endif
   }

@@ -1,6 +1,7 @@
 // The product of two tiles in shared memory, on wgmma where the code is compiled for Hopper and on mma.sync elsewhere.
 #pragma once
 
+#include <cute/arch/copy_sm90_tma.hpp>
 #include <cute/tensor.hpp>
 
 #include "core/conv/tile.cuh"
