@@ -3,7 +3,6 @@
 import contextlib
 import signal
 import threading
-import time
 
 import ml_dtypes
 import numpy as np
@@ -162,6 +161,11 @@ def test_a_node_that_became_its_body_fails_the_build_and_keeps_the_old_engine(de
     assert sorted(path.name for path in tmp_path.iterdir()) == ["m.engine", "m.onnx"]
 
 
+def test_bindings_that_hide_a_layers_plugin_still_build(deformable, tmp_path, monkeypatch):
+    monkeypatch.setattr(sdk.trt.IPluginV3, "get_capability_interface", lambda *_: None)  # as before 10.4
+    assert deformkit.build(deformable, tmp_path / "m.engine").plugin_layers == 1
+
+
 def test_a_profile_that_the_operator_refuses(adapter, tmp_path, monkeypatch):
     require("plugins")
     monkeypatch.setattr(pipeline, "require_fit", lambda *_: None)  # as where ONNX can't infer the shapes
@@ -204,10 +208,8 @@ def test_ctrl_c_stops_the_build_and_keeps_the_old_engine(tmp_path, monkeypatch):
 
     def interrupt_once(monitor, *args):
         if not interrupted:
-            time.sleep(0.5)  # until the main thread is waiting for the build
-            interrupted.append(signal.pthread_kill(threading.main_thread().ident, signal.SIGINT))
-            for _ in range(1000):
-                time.sleep(0 if monitor.cancelled else 0.01)
+            interrupted.append(threading.current_thread())
+            signal.raise_signal(signal.SIGINT)
         answers.append(step(monitor, *args))
         return answers[-1]
 
@@ -216,6 +218,8 @@ def test_ctrl_c_stops_the_build_and_keeps_the_old_engine(tmp_path, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         deformkit.build(save(plain_model(), tmp_path / "m.onnx"), tmp_path / "m.engine", PLAIN_SHAPES)
     assert answers[0] is False
+    assert interrupted == [threading.current_thread()]  # whose current GPU is the one to build on
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     assert (tmp_path / "m.engine").read_text() == "old"
 
 
@@ -269,7 +273,7 @@ def test_python_never_frees_a_plugin_that_tensorrt_has_deleted(shape, adapter, d
                 print(error)
             gc.collect()
             for _ in range(300):
-                plugins = [Plugin(Kernel("TINShift", {})) for _ in range(20)]
+                plugins = [Plugin(Kernel("TINShift", {}), False) for _ in range(20)]
     """
     result = run_python("-c", script, deformable, tmp_path / "m.engine", shape)
     assert result.returncode == 0, result.stderr

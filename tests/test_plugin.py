@@ -1,6 +1,7 @@
 """The Python and native plugins' fields, formats and shape handling, none of which needs a GPU."""
 
 import itertools
+import threading
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from deformkit import DeformkitError, InputError, native_libraries, register_plu
 from deformkit.kernel import Kernel  # noqa: E402
 from deformkit.numpy_kernels import specs_of  # noqa: E402
 from deformkit.operators import OPERATORS  # noqa: E402
+from deformkit.runtimes.tensorrt import callback_errors  # noqa: E402
 from deformkit.runtimes.tensorrt.callback_errors import Watch  # noqa: E402
 from deformkit.runtimes.tensorrt.fields import Fields, serialized_fields  # noqa: E402
 from deformkit.runtimes.tensorrt.plugin import Creator, creator_of  # noqa: E402
@@ -99,6 +101,37 @@ def test_timing_cache_ids_differ_with_the_attributes_only():
         host_of(CASES_BY_ID[f"deform_conv-{name}"])[0].plugin.timing_cache_id for name in ("basic", "v1", "stride_2")
     ]
     assert ids[0] == ids[1] != ids[2]
+
+
+@pytest.mark.parametrize("case", BASIC_CASES, ids=case_id)
+def test_only_tactics_that_can_be_timed_on_made_up_data_are_offered(case):
+    host, _ = host_of(case)
+    configurations = {"DeformConv2d": 5, "DCNv4": 4}.get(case.op_type)
+    offered = list(range(1, configurations + 2)) if configurations else []  # the last is the kernel's own rule
+    assert host.plugin.get_valid_tactics() == offered
+    assert host.plugin.timing_cache_id.endswith(f" tactics={len(offered)}")
+    assert set(host.tactics) >= {0, *offered}
+    for tactic in host.tactics:
+        host.plugin.set_tactic(tactic)
+
+
+def test_python_never_owns_the_part_of_a_plugin_that_tensorrt_deletes():
+    host, _ = host_of(CASES_BY_ID["dcnv4-basic"])  # the bindings before 10.4 crash when Python frees an IPluginV3
+    assert not any(isinstance(plugin, trt.IPluginV3) for plugin in (host.plugin, host.plugin.attach_to_context(None)))
+
+
+def test_another_threads_error_does_not_reach_a_healthy_call():
+    heard = []
+
+    def fail():
+        callback_errors.report(InputError("another's"))
+        heard.append(callback_errors.log("another's"))
+
+    with Watch() as watch:
+        thread = threading.Thread(target=fail)
+        thread.start()
+        thread.join()
+    assert (watch.errors, watch.logged, heard) == ([], [], [False])
 
 
 VERSION, TYPE, SIZE = ("format_version", [1]), ("psa_type", [0]), ("mask_size", [3, 5])

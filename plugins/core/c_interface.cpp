@@ -81,6 +81,10 @@ dk_status dk_kernel_create(const char* op_type, const dk_field* fields, int32_t 
 
 void dk_kernel_destroy(dk_kernel* kernel) { delete kernel; }
 
+int32_t dk_timed_tactic_count(const dk_kernel* kernel) {
+  return kernel->signature.op.times_tactics ? kernel->signature.description.tactic_count : 0;
+}
+
 dk_status dk_check(const dk_kernel* kernel, const dk_tensor* inputs, int32_t input_count, dk_tensor* output) {
   return guarded(kernel->signature.op.name,
                  [&] { *output = checked_call(*kernel, inputs, input_count, nullptr).output; });
@@ -101,8 +105,9 @@ dk_status dk_run_cuda(const dk_kernel* kernel, const dk_tensor* inputs, int32_t 
   return guarded(op.name, [&] {
     Call call = checked_call(*kernel, inputs, input_count, output);
     attach_data(call, data, input_count);
-    require(tactic >= 0 && tactic <= op.tactic_count, "the tactic must be from 0 to ", op.tactic_count, ", but is ",
-            tactic);
+    const int32_t last = kernel->signature.description.tactic_count;
+    require(tactic >= 0 && tactic <= last, "the tactic must be from 0 to ", last, ", but is ", tactic);
+    if (tactic > op.tactic_count) tactic = 0;
     if (const size_t needed = workspace_size(call)) {
       require(given_size >= needed, "the workspace must hold ", needed, " bytes, but holds ", given_size);
       require(workspace && reinterpret_cast<uintptr_t>(workspace) % DK_ALIGNMENT == 0,

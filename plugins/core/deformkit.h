@@ -115,6 +115,10 @@ DK_API int32_t dk_role_accepts(int32_t role, int32_t dtype, int32_t value_dtype)
 DK_API dk_status dk_kernel_create(const char* op_type, const dk_field* fields, int32_t field_count, dk_kernel** kernel);
 DK_API void dk_kernel_destroy(dk_kernel* kernel);
 
+/* Tactics 1 to this count are worth timing on made-up inputs, as TensorRT does, and the last of them chooses by rule.
+   It is 0 where the work depends on the inputs' values: use tactic 0 then. */
+DK_API int32_t dk_timed_tactic_count(const dk_kernel* kernel);
+
 /* Validates the inputs and describes a row-major output. Relations between extents wait until all are known. */
 DK_API dk_status dk_check(const dk_kernel* kernel, const dk_tensor* inputs, int32_t input_count, dk_tensor* output);
 

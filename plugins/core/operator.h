@@ -44,7 +44,9 @@ struct Operator {
   std::vector<dk_attribute> attributes;
   const char* output_axes;  // such as "N Q M*D"
   int output_flags;
-  int tactic_count;
+  int tactic_count;  // launch configurations that can be forced
+  // Whether they can be timed on made-up inputs. The C interface then adds a last tactic, which stands for 0.
+  bool times_tactics = false;
   void (*check)(const Call&);  // what the axis names cannot say
   void (*run_cpu)(const Call&, const dk_thread_pool&);
   void (*run_cuda)(const Call&, const Launch&);

@@ -105,7 +105,7 @@ Signature::Signature(const Operator& declared) : op(declared) {
   description.input_count = int(op.inputs.size());
   description.attribute_count = int(op.attributes.size());
   description.output_flags = op.output_flags;
-  description.tactic_count = op.tactic_count;
+  description.tactic_count = op.tactic_count + op.times_tactics;
   for (const std::string& product : split(op.output_axes, ' ')) {
     dk_extent_rule& rule = description.output_shape[description.output_rank++];
     for (const std::string& name : split(product, '*')) rule.factors[rule.count++] = find(name);

@@ -93,6 +93,7 @@ Definition::Definition(const dk_operator& op, const nvinfer1::PluginFieldCollect
     serialized.add(attribute.name, attribute.is_float, values);
     description += std::string(" ") + attribute.name + "=" + join(values);
   }
+  timing_cache_id = description + " tactics=" + std::to_string(dk_timed_tactic_count(kernel.get()));
   for (int i = 0; i < op.input_count; ++i) {
     const NamedValues* flag = find_name(fields, (std::string(op.inputs[i].name) + "_channels_last").c_str());
     is_reordered[i] = flag && flag->values.at(0) != 0;

@@ -1,4 +1,4 @@
-// A plugin's attributes as TensorRT fields. python/deformkit/trt/fields.py describes this stored format.
+// A plugin's attributes as TensorRT fields. python/deformkit/runtimes/tensorrt/fields.py describes this stored format.
 #pragma once
 
 #include <NvInferRuntime.h>
@@ -33,6 +33,7 @@ struct Definition {
   KernelPointer kernel{nullptr, dk_kernel_destroy};
   Fields serialized;
   std::string description;                // the operator and its attributes
+  std::string timing_cache_id;            // and its tactics, so that no cache holds one that is no longer offered
   bool is_reordered[DK_MAX_INPUTS] = {};  // whether an input's flag NAME_channels_last is set
 };
 

@@ -60,7 +60,7 @@ class Plugin final : public IPluginV3, public IPluginV3OneCore, public IPluginV3
   const char* getPluginNamespace() const noexcept override { return kDomain; }
 
   int32_t getNbOutputs() const noexcept override { return 1; }
-  const char* getTimingCacheID() noexcept override { return definition_->description.c_str(); }
+  const char* getTimingCacheID() noexcept override { return definition_->timing_cache_id.c_str(); }
   const char* getMetadataString() noexcept override { return definition_->description.c_str(); }
 
   int32_t getOutputDataTypes(DataType* outputs, int32_t, const DataType* inputs,
@@ -107,11 +107,11 @@ class Plugin final : public IPluginV3, public IPluginV3OneCore, public IPluginV3
     return guarded(size_t{0}, [&] { return largest_workspace(inputs, count, outputs[0]); });
   }
 
-  int32_t getNbTactics() noexcept override { return op_.tactic_count; }
+  int32_t getNbTactics() noexcept override { return dk_timed_tactic_count(definition_->kernel.get()); }
 
   int32_t getValidTactics(int32_t* tactics, int32_t count) noexcept override {
     std::iota(tactics, tactics + count, 1);
-    return count == op_.tactic_count ? 0 : -1;
+    return count == getNbTactics() ? 0 : -1;
   }
 
   const PluginFieldCollection* getFieldsToSerialize() noexcept override { return definition_->serialized.collection(); }

@@ -69,6 +69,11 @@ class Kernel:
             elif attribute.default is not None:
                 self.attributes[attribute.name] = attribute.default
 
+    @property
+    def timed_tactic_count(self) -> int:
+        """Tactics 1 to this are worth timing on made-up inputs. It is 0 where the work depends on their values."""
+        return int(native.dk_timed_tactic_count(self.handle))
+
     def check(self, specs: Sequence[TensorSpec | None]) -> TensorSpec:
         """Validate the inputs, of which None is an absent one, and describe the output."""
         output = CTensor()

@@ -131,9 +131,11 @@ Layer build(IPluginCreatorV3One& creator, const std::vector<StoredField>& attrib
   }
   SUCCEED(builder.configurePlugin(tensors.data(), inputs, &tensors.back(), 1));
   layer.workspace_size = builder.getWorkspaceSize(tensors.data(), inputs, &tensors.back(), 1);
-  layer.tactics.resize(builder.getNbTactics());
-  SUCCEED(builder.getValidTactics(layer.tactics.data(), int32_t(layer.tactics.size())));
-  layer.tactics.push_back(0);
+  std::vector<int32_t> offered(builder.getNbTactics());
+  SUCCEED(builder.getValidTactics(offered.data(), int32_t(offered.size())));
+  for (const int32_t tactic : offered) SUCCEED(runtime_of(*plugin).setTactic(tactic));
+  // A stored engine may hold any tactic that the plugin takes, offered today or not. The first refusal is logged.
+  for (int32_t tactic = 0; runtime_of(*plugin).setTactic(tactic) == 0; ++tactic) layer.tactics.push_back(tactic);
   const PluginFieldCollection& serialized = *runtime_of(*plugin).getFieldsToSerialize();
   for (const PluginField& field : std::span(serialized.fields, serialized.nbFields)) {
     const auto* data = static_cast<const char*>(field.data);

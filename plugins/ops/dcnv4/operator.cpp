@@ -33,6 +33,7 @@ Operator declare_dcnv4() {
       .output_axes = "N Ho Wo C",
       .output_flags = 0,
       .tactic_count = kGatherTactics,
+      .times_tactics = true,
       .check = check,
       .run_cpu = run_cpu,
       .run_cuda = dcnv4_cuda,

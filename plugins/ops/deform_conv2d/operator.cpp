@@ -39,6 +39,7 @@ Operator declare_deform_conv2d() {
       .output_axes = "N Co Ho Wo",
       .output_flags = kConvTensor,
       .tactic_count = kConvTactics,
+      .times_tactics = true,
       .check = check,
       .run_cpu = run_cpu,
       .run_cuda = deform_conv_cuda,

@@ -46,7 +46,7 @@ Operator declare_masked_conv2d() {
       .attributes = conv_attributes(),
       .output_axes = "N Co Ho Wo",
       .output_flags = kConvTensor,
-      .tactic_count = kConvTactics,
+      .tactic_count = kConvTactics,  // not timed: the best one depends on the mask's density
       .check = check,
       .run_cpu = run_cpu,
       .run_cuda = masked_conv_cuda,

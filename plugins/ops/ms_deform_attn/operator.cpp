@@ -52,7 +52,7 @@ Operator declare_ms_deform_attn() {
                      float_attribute("box_scale", 0.5)},
       .output_axes = "N Q M*D",
       .output_flags = 0,
-      .tactic_count = kGatherTactics,
+      .tactic_count = kGatherTactics,  // not timed: a made-up level table does not fit, and leaves no work
       .check = check,
       .run_cpu = [](const Call& call, const dk_thread_pool& pool) { attention_cpu(describe(call), pool); },
       .run_cuda = [](const Call& call, const Launch& launch) { attention_cuda(describe(call), launch); },

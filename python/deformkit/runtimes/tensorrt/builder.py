@@ -5,7 +5,6 @@ import os
 import warnings
 from collections import Counter
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -76,7 +75,7 @@ def build_engine(
     _refuse_shape_inputs(network)
 
     quiet = G_LOGGER.verbosity(G_LOGGER.CRITICAL + 1)
-    with Watch() as watch, quiet, showing(progress) as bars, ThreadPoolExecutor(1) as worker:
+    with Watch() as watch, quiet, showing(progress) as bars:
         monitor = BuildProgress(bars)
         try:
             settings = backend.CreateConfig(profiles=list(map(_convert, profiles)), tf32=tf32, progress_monitor=monitor)
@@ -86,12 +85,10 @@ def build_engine(
                 config.plugins_to_serialize = embedded
             if timing_cache and timing_cache.exists():
                 _load_timing_cache(config, timing_cache)
-            # On this thread Ctrl-C would be raised inside one of TensorRT's callbacks, and be swallowed there.
-            plan = worker.submit(backend.engine_bytes_from_network, (builder, network, parser), config).result()
+            with watch.holding_signals(monitor.cancel):  # on the caller's thread, and so on the caller's GPU
+                plan = backend.engine_bytes_from_network((builder, network, parser), config)
         except PolygraphyException:
             raise InputError(watch.explain(f"{sdk.NAME} could not build {source.path} for these shapes:")) from None
-        finally:
-            monitor.cancelled = True
     if timing_cache:
         with files.replacing(timing_cache) as draft:
             draft.write_bytes(config.get_timing_cache().serialize())
@@ -122,6 +119,8 @@ def _require_plugin_layers(source: ModelFile, network: Any) -> None:
             layer.__class__ = trt.IPluginV3Layer
             # Through C++: the bindings may hand back the shell of a deleted Python plugin that had the same address.
             core = trt.IPluginV3.get_capability_interface(layer.plugin, trt.PluginCapabilityType.CORE)
+            if core is None:  # the bindings before 10.4 can't tell whose plugin it is
+                return
             if core.plugin_namespace == PLUGIN_NAMESPACE:
                 missing[core.plugin_name] -= 1
     if +missing:

@@ -40,34 +40,38 @@ def _description(kernel: Kernel) -> str:
     return " ".join([kernel.operator.name, *(f"{name}={value}" for name, value in kernel.attributes.items())])
 
 
-def _new_plugin(kernel: Kernel, tactic: int = 0) -> PluginHandle:
+def _new_plugin(kernel: Kernel, for_tensorrt: bool, tactic: int = 0) -> "PluginHandle | Plugin":
+    """Only TensorRT gets a handle, because Python can't free one."""
     try:
-        plugin = _retired[_description(kernel)].pop()
+        plugin = _retired[_description(kernel)].pop() if for_tensorrt else Plugin(kernel, for_tensorrt)
     except IndexError:
-        plugin = Plugin(kernel)
+        plugin = Plugin(kernel, for_tensorrt)
     plugin.set_tactic(tactic)
-    return PluginHandle(plugin)
+    return PluginHandle(plugin) if for_tensorrt else plugin
 
 
 class Plugin(trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPluginV3OneRuntime):
     """A plugin's capabilities. TensorRT reaches them through a PluginHandle."""
 
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, kernel: Kernel, for_tensorrt: bool) -> None:
         for interface in Plugin.__bases__:
             interface.__init__(self)
         self.plugin_name = kernel.operator.name
         self.plugin_namespace = PLUGIN_NAMESPACE
         self.plugin_version = PLUGIN_VERSION
         self.num_outputs = 1
-        self.timing_cache_id = self.metadata_string = _description(kernel)
+        self.metadata_string = _description(kernel)
+        # With the tactics, so that no cache holds one that is no longer offered.
+        self.timing_cache_id = f"{_description(kernel)} tactics={kernel.timed_tactic_count}"
         self.kernel = kernel
+        self._for_tensorrt = for_tensorrt
         self._tactic = 0
         self._bound: BoundKernel | None = None
         self._bound_for: list[Any] = []
         self._fields: fields.Fields | None = None
 
-    def clone(self) -> PluginHandle:
-        return _new_plugin(self.kernel, self._tactic)
+    def clone(self) -> "PluginHandle | Plugin":
+        return _new_plugin(self.kernel, self._for_tensorrt, self._tactic)
 
     def retire(self) -> None:
         self._bound = None
@@ -107,7 +111,7 @@ class Plugin(trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPluginV3OneRuntim
             raise InputError(f"At the profile's maximum shapes, {error}") from None
 
     def get_valid_tactics(self) -> list[int]:
-        return list(range(1, self.kernel.operator.tactic_count + 1))
+        return list(range(1, self.kernel.timed_tactic_count + 1))
 
     @_reporting
     def get_fields_to_serialize(self) -> Any:
@@ -115,7 +119,7 @@ class Plugin(trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPluginV3OneRuntim
             self._fields = fields.serialized_fields(self.kernel)
         return self._fields.collection
 
-    def attach_to_context(self, context: Any) -> PluginHandle:
+    def attach_to_context(self, context: Any) -> "PluginHandle | Plugin":
         return self.clone()
 
     @_reporting
@@ -147,30 +151,32 @@ class Plugin(trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPluginV3OneRuntim
 
 
 class Creator(trt.IPluginCreatorV3One):
-    def __init__(self, operator: Operator) -> None:
+    def __init__(self, operator: Operator, for_tensorrt: bool) -> None:
         trt.IPluginCreatorV3One.__init__(self)
         self.name = operator.name
         self.plugin_namespace = PLUGIN_NAMESPACE
         self.plugin_version = PLUGIN_VERSION
-        self._operator = operator
+        self._operator, self._for_tensorrt = operator, for_tensorrt
         self._names = fields.Fields(operator, {attribute.name: [] for attribute in operator.attributes})
         self.field_names = self._names.collection
 
     @_reporting
-    def create_plugin(self, name: str, collection: Any, phase: Any) -> PluginHandle:
+    def create_plugin(self, name: str, collection: Any, phase: Any) -> PluginHandle | Plugin:
         serialized = phase == trt.TensorRTPhase.RUNTIME
-        return _new_plugin(fields.kernel_from_fields(self._operator, collection or (), serialized))
+        return _new_plugin(fields.kernel_from_fields(self._operator, collection or (), serialized), self._for_tensorrt)
 
 
 @cache
-def _python_creators() -> dict[str, Creator]:
+def _python_creators(for_tensorrt: bool) -> dict[str, Creator]:
     """Cached because the registry does not own its creators."""
-    return {name: Creator(operator) for name, operator in OPERATORS.items()}
+    return {name: Creator(operator, for_tensorrt) for name, operator in OPERATORS.items()}
 
 
 def creator_of(op_type: str) -> Creator | NativeCreator:
     """The creator that `register_plugins` would choose, in a form whose plugins Python can call."""
-    return NativeCreator(op_type) if native_libraries.TENSORRT.in_use() else _python_creators()[op_type]
+    if native_libraries.TENSORRT.in_use():
+        return NativeCreator(op_type)
+    return _python_creators(for_tensorrt=False)[op_type]
 
 
 def register_plugins() -> None:
@@ -190,7 +196,7 @@ def register_plugins() -> None:
             raise MachineError(f"{NAME} could not load {library}. Set DEFORMKIT_ADAPTERS=python to do without it")
         _registrations.callback(registry.deregister_library, handle)
         return
-    for creator in map(_python_creators().get, missing):
+    for creator in map(_python_creators(for_tensorrt=True).get, missing):
         registry.register_creator(creator, PLUGIN_NAMESPACE)
         _registrations.callback(registry.deregister_creator, creator)
 

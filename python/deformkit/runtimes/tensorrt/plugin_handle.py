@@ -1,11 +1,10 @@
 """The part of a Python plugin that TensorRT owns and deletes.
 
 TensorRT's bindings keep a reference for good to whatever `get_capability_interface` returns. So that is a second
-object, which goes on to serve another handle, and the handle itself can be freed.
+object, which goes on to serve another handle, and only the handle's empty shell is left behind.
 """
 
 import ctypes
-import weakref
 from typing import Any
 
 from deformkit.runtimes.tensorrt.sdk import trt
@@ -14,11 +13,14 @@ from deformkit.runtimes.tensorrt.sdk import trt
 class PluginHandle(trt.IPluginV3):
     """Stands for a plugin, which has every capability, `clone()`, and `retire()` for when it is no longer needed."""
 
+    __slots__ = ("_plugin",)
+
     def __init__(self, plugin: Any) -> None:
         trt.IPluginV3.__init__(self)
         self._plugin = plugin
-        self._retire = weakref.finalize(self, plugin.retire)
-        self._retire.atexit = False
+        # Python must never free this, not even at exit. It would delete the C++ half again after TensorRT has, and
+        # the bindings before 10.4 crash even if Python is the first.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._plugin, name)
@@ -30,13 +32,6 @@ class PluginHandle(trt.IPluginV3):
         return self._plugin.clone()
 
     def destroy(self) -> None:
-        """TensorRT is deleting the C++ half. The bindings then drop their reference, and Python would delete it again.
-
-        They have no call to give up ownership. In pybind11 an object starts with the C++ pointer and its unique_ptr.
-        """
-        self._retire()
-        words = (ctypes.c_void_p * 2).from_address(id(self) + object.__basicsize__)
-        if words[0] and words[0] == words[1]:
-            words[1] = None
-        else:  # another layout, in which the handle has to stay for good
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+        """TensorRT is deleting the C++ half."""
+        plugin, self._plugin = self._plugin, None
+        plugin.retire()

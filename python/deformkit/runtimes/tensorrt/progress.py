@@ -7,13 +7,16 @@ from deformkit.text import printable
 
 
 class BuildProgress(trt.IProgressMonitor):
-    """One bar for each phase that is under way. Setting `cancelled` stops the build at its next step."""
+    """One bar for each phase that is under way. `cancel` stops the build at its next step."""
 
     def __init__(self, bars: Progress) -> None:
         trt.IProgressMonitor.__init__(self)
         self._bars = bars
         self.cancelled = False
         self._tasks: dict[str, TaskID] = {}
+
+    def cancel(self) -> None:
+        self.cancelled = True
 
     def phase_start(self, phase: str, parent: str | None, steps: int) -> None:
         self._tasks[phase] = self._bars.add_task("  " * len(self._tasks) + printable(phase), total=steps)
