@@ -265,7 +265,7 @@ def _watch_backends(process: subprocess.Popen[str], state: _State) -> None:
             return
     if not state.stopping.is_set() and _status(process.pid)[0]:
         state.failure = "A model's process died, as it may when memory runs out, so the server was stopped"
-        _LOG.error("%s", state.failure)
+        _LOG.error("Stopping Triton, which has lost the process of a model")
         _terminate(process)
 
 
