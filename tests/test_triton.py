@@ -10,9 +10,10 @@ import numpy as np
 import onnx_ir as ir
 import onnxruntime as ort
 import pytest
+from PIL import Image
 
 import deformkit
-from command_lines import snapshot
+from command_lines import invoke, snapshot
 from deformkit import InputError, MachineError, native_libraries
 from model_files import (
     DEFORMABLE_SHAPES,
@@ -238,6 +239,14 @@ def test_unknown_shapes_mean_no_trial_and_no_warm_up(plain, repository):
     assert report.max_batch_size == 32
     assert ["--shape" in warning for warning in report.warnings] == [True, True]
     assert not read_config(repository / "plain").model_warmup
+
+
+def test_an_image_is_the_warm_up(plain, repository, tmp_path):
+    Image.new("RGB", (12, 16), (10, 20, 30)).save(tmp_path / "photo.png")
+    options = ["--inputs", tmp_path / "photo.png", "--scale", "1", "--channel-order", "bgr"]
+    invoke("triton", plain, "-o", repository, "--shape", "x:1x3x16x12", *options)
+    stored = np.fromfile(repository / "plain" / "warmup" / "1-0", np.float32)
+    np.testing.assert_array_equal(stored, np.repeat([30, 20, 10], 16 * 12))
 
 
 def test_a_warm_up_that_would_fail_is_left_out(tmp_path, repository):

@@ -11,13 +11,10 @@ import typer
 
 import deformkit
 from deformkit.cli.base import Device, Json, Precision, ShapeOptions, Tf32, app, run
+from deformkit.cli.inputs import with_inputs
 from deformkit.shapes import parse_options
 
 Name = Annotated[str | None, typer.Option(help="The model's name. The default is the file's.")]
-Inputs = Annotated[
-    Path | None,
-    typer.Option(metavar="FILE.npz", help="Real arrays, by input name, for the warm-up."),
-]
 Batching = Annotated[
     bool | None,
     typer.Option(
@@ -43,6 +40,7 @@ def _given(shape: list[str] | None, **options: Any) -> dict[str, Any]:
 
 
 @app.command()
+@with_inputs
 def triton(
     model: Annotated[Path, typer.Argument(metavar="M.engine|M.onnx", show_default=False)],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="REPOSITORY", help="The folder to add it to.")],
@@ -56,7 +54,7 @@ def triton(
     tf32: Tf32 = False,
     precision: Precision = None,
     shape: ShapeOptions = None,
-    inputs: Inputs = None,
+    inputs: Any = None,
     batching: Batching = None,
     max_batch_size: BatchSize = None,
     max_queue_delay_us: QueueDelay = None,
@@ -105,6 +103,7 @@ _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
 @app.command()
+@with_inputs
 def serve(
     model: Annotated[Path, typer.Argument(metavar="M.engine|M.onnx|REPOSITORY", show_default=False)],
     name: Name = None,
@@ -117,7 +116,7 @@ def serve(
     tf32: Tf32 = False,
     precision: Precision = None,
     shape: ShapeOptions = None,
-    inputs: Inputs = None,
+    inputs: Any = None,
     batching: Batching = None,
     max_batch_size: BatchSize = None,
     max_queue_delay_us: QueueDelay = None,

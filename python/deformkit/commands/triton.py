@@ -1,6 +1,5 @@
 """`deformkit triton`: write a model into a Triton model repository."""
 
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from deformkit import files, native_libraries
-from deformkit.checking.inputs import load_inputs
+from deformkit.checking.inputs import Inputs, load_feeds
 from deformkit.errors import InputError, MachineError
 from deformkit.memory import require_room
 from deformkit.opening import prepared
@@ -74,7 +73,7 @@ def triton(
     tf32: bool = False,
     precision: str | None = None,
     shapes: Shapes | None = None,
-    inputs: files.PathLike | Mapping[str, Any] | None = None,
+    inputs: Inputs = None,
     batching: bool | None = False,
     max_batch_size: int | None = None,
     max_queue_delay_us: int = 0,
@@ -84,8 +83,8 @@ def triton(
     """Add an ONNX model or an engine to a repository, as the next version of `name`.
 
     `device` is the server's, "cpu" or "cuda", and this machine need not have it. `precision` converts the model first.
-    `batching=True` joins requests, on your word that no row of a batch affects another. `inputs` are real arrays for
-    the warm-up. `onnx` is the file that an engine was built from, with `shapes`: it describes the engine without a GPU.
+    `batching=True` joins requests, on your word that no row of a batch affects another. `inputs` are real arrays or
+    images for the warm-up. `onnx`, with `shapes`, is what an engine was built from, and describes it without a GPU.
     """
     name, kind = layout.model_name(model, name), format_of(model)
     _require_counts(max_batch_size, max_queue_delay_us, instances)
@@ -99,7 +98,7 @@ def triton(
     # A model for a GPU is tried on one if this machine has it.
     settings = Settings(CPU if onnx else None if device == CUDA else device, tf32=tf32)
     opened, stated = _open(onnx or model, settings, shapes)
-    given = load_inputs(inputs, opened.signature)
+    given = next(iter(load_feeds(inputs, opened.signature, stated)), {})
     with prepared(opened, settings, stated, precision) as runtime:
         contents = dict(kind.contents(Path(model), runtime, backend, warnings))
         configs.require_servable(runtime)
