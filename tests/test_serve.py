@@ -298,6 +298,30 @@ def test_what_the_backend_warns_of_is_shown(tmp_path):
         assert server.models == {"m": "on the CPU, dynamic batching up to 4\nWarning: Neg is slow"}
 
 
+LOST_GPU = """
+from deformkit import MachineError
+from deformkit.runtimes import Settings
+from deformkit.serving import backend
+
+def fail(feed):
+    raise MachineError("illegal address")
+
+class TritonPythonModel(backend.TritonPythonModel):
+    def initialize(self, args):
+        super().initialize(args)
+        self._settings, self._runtime.run, backend._gpu_works = Settings("cuda"), fail, lambda index: False
+"""
+
+
+def test_the_server_stops_when_its_gpu_is_lost(tmp_path):
+    (write_first_format(tmp_path) / "m" / "1" / "model.py").write_text(LOST_GPU)
+    with deformkit.serve(tmp_path, http_port=0) as server:
+        with Client(server.as_json(), "m") as client, pytest.raises(Refusal):
+            client.infer({"x": np.float32([[1, -2]])})
+        with pytest.raises(MachineError, match="illegal address"):
+            server.wait()
+
+
 def test_a_repository_for_another_backend_is_refused(tmp_path):
     with pytest.raises(InputError, match="holds no"):
         deformkit.serve(tmp_path, http_port=0)
