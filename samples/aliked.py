@@ -3,11 +3,13 @@
     python samples/aliked.py aliked-n16.pth [--device cpu|cuda] [--precision fp32|fp16] [--out FOLDER]
 
 The weights are those of github.com/Shiaoming/ALIKED. It needs kornia, scikit-image and deformkit's `serve` extra.
-It fails unless the server finds the keypoints that torch finds, with the same descriptors.
+It fails unless the server finds the keypoints that torch finds, with the same descriptors. The export fixes the
+number of keypoints, so the server refuses an image with fewer local maxima than that.
 """
 
 import argparse
 import sys
+import warnings
 from pathlib import Path
 from typing import NamedTuple
 
@@ -40,6 +42,17 @@ class Keypoints(torch.nn.Module):
     def forward(self, image: torch.Tensor) -> tuple[torch.Tensor, ...]:
         (features,) = self.aliked(image)
         return features.keypoints, features.keypoint_scores, features.descriptors
+
+
+class Scores(torch.nn.Module):
+    """The network up to its map of scores [1, 1, H, W], which every convolution has a part in."""
+
+    def __init__(self, model: Keypoints) -> None:
+        super().__init__()
+        self.aliked = model.aliked
+
+    def forward(self, image: torch.Tensor) -> torch.Tensor:
+        return self.aliked.extract_dense_map(image)[1]
 
 
 class Agreement(NamedTuple):
@@ -78,9 +91,12 @@ def deploy(options: argparse.Namespace) -> dict[str, Agreement]:
     example = torch.from_numpy(read_image(paths[0]))
     print(deformkit_torch.export(model, example, exported, input_names=["image"], output_names=OUTPUTS, dynamo=False))
     print(deformkit.convert(exported, converted, precision))
-    print(check := deformkit.check(exported, inputs=photographs, precision=precision, device=device))
+    # Rounding may move a local maximum to the next pixel, which `check` would count as a wrong row of keypoints.
+    scores = options.out / "aliked_scores.onnx"
+    deformkit_torch.export(Scores(model), example, scores, input_names=["image"], output_names=["map"], dynamo=False)
+    print(check := deformkit.check(scores, inputs=photographs, precision=precision, device=device))
     if not check.passed:
-        raise SystemExit(f"The check of {exported} failed")
+        raise SystemExit(f"The check of {scores} failed")
     print(
         deformkit.bench(exported, None, photographs, options.seconds, compare=True, precision=precision, device=device)
     )
@@ -101,7 +117,8 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("--seconds", type=float, default=2, help="for how long each file is timed")
     parser.add_argument("--out", type=Path, default=Path(), help="the folder for the photographs and the ONNX files")
     options = parser.parse_args(arguments)
-    results = deploy(options)
+    with warnings.catch_warnings(action="ignore", category=torch.jit.TracerWarning):  # they are about fixed sizes
+        results = deploy(options)
     for name, (found, similarity) in results.items():
         print(f"{name}: found {found:.1%} of torch's keypoints, with descriptors of mean cosine {similarity:.5f}")
     least = LEAST_FOUND[options.precision]

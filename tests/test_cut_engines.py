@@ -59,7 +59,7 @@ def checked(model, shapes, precision):
 def test_a_right_model_passes(model, precision, shapes, monkeypatch):
     use_cut_engines(monkeypatch)
     report = checked(model, shapes, precision)
-    assert (report.passed, report.stage_status(Stage.ENGINE)) == (True, Status.PASSED), report
+    assert (report.passed, report.stage_status(Stage.ENGINE)) == (True, Status.PASSED), str(report)
 
 
 def test_a_fault_in_a_plugin_is_located(model, monkeypatch):
@@ -76,8 +76,8 @@ def test_a_fault_in_a_plugin_is_located(model, monkeypatch):
     use_cut_engines(monkeypatch, offer)
     report = checked(model, SHAPE, "fp16")
     mismatch = report.mismatch
-    assert (report.exit_status, mismatch.comparison.stage, mismatch.tensor) == (1, Stage.ENGINE, "deep"), report
-    assert mismatch.reproduces, report
+    assert (report.exit_status, mismatch.comparison.stage, mismatch.tensor) == (1, Stage.ENGINE, "deep"), str(report)
+    assert mismatch.reproduces, str(report)
 
 
 def test_tuning_keeps_the_outputs_and_each_step_is_profiled(model, tmp_path):
