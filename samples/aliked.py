@@ -88,7 +88,8 @@ def deploy(options: argparse.Namespace) -> dict[str, Agreement]:
     photographs, exported = deformkit.Images(paths), options.out / "aliked.onnx"
     converted = exported.with_suffix(f".{precision}.onnx")
 
-    example = torch.from_numpy(read_image(paths[0]))
+    images = {path.stem: read_image(path) for path in paths}
+    example = torch.from_numpy(first := images[PHOTOGRAPHS[0]])
     print(deformkit_torch.export(model, example, exported, input_names=["image"], output_names=OUTPUTS, dynamo=False))
     print(deformkit.convert(exported, converted, precision))
     # Rounding may move a local maximum to the next pixel, which `check` would count as a wrong row of keypoints.
@@ -100,9 +101,8 @@ def deploy(options: argparse.Namespace) -> dict[str, Agreement]:
     print(
         deformkit.bench(exported, None, photographs, options.seconds, compare=True, precision=precision, device=device)
     )
-    with deformkit.serve(converted, name="aliked", device=device, http_port=0) as server:
+    with deformkit.serve(converted, name="aliked", inputs={"image": first}, device=device, http_port=0) as server:
         print(server)
-        images = {path.stem: read_image(path) for path in paths}
         answers = {name: infer("grpc", server.grpc, "aliked", {"image": image}) for name, image in images.items()}
     return {name: agreement(model, images[name], answer) for name, answer in answers.items()}
 
@@ -111,7 +111,7 @@ def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("weights", type=Path, help="the path of aliked-n16.pth")
     parser.add_argument("--device", choices=["cpu", "cuda"], help="default: a GPU where one works")
-    parser.add_argument("--precision", choices=list(LEAST_FOUND), default="fp16")
+    parser.add_argument("--precision", choices=list(LEAST_FOUND), default="fp32")
     parser.add_argument("--size", type=int, nargs=2, default=(480, 640), metavar=("HEIGHT", "WIDTH"))
     parser.add_argument("--keypoints", type=int, default=512, help="how many of the best to keep")
     parser.add_argument("--seconds", type=float, default=2, help="for how long each file is timed")
