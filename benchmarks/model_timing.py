@@ -21,7 +21,7 @@ OURS, STOCK, PEER = "ours", "stock", "peer"
 STOCK_FILES = ["portable", "half", "mixed"]
 # Generous, since leaving out a fast stock file would flatter deformkit. Unrelated outputs are about 1 apart.
 LARGEST_ERROR = 0.15
-WARM_UP_SECONDS, TIMED_SECONDS = 0.1, 0.3
+WARM_UP_SECONDS, TIMED_SECONDS, SLOW_SECONDS = 0.1, 0.3, 0.5
 
 
 class Row(NamedTuple):
@@ -84,7 +84,7 @@ def gpu_turn(folder: Path, alone: bool) -> Iterator[None]:
 
 
 def milliseconds(run: Callable[[], object]) -> float:
-    """The median time of a call that waits for its outputs. A slow one is called only four times."""
+    """The median time of a call that waits for its outputs. A plainly slow one is timed only once."""
 
     def repeat(seconds: float, least: int) -> list[float]:
         times: list[float] = []
@@ -94,8 +94,8 @@ def milliseconds(run: Callable[[], object]) -> float:
             times.append(time.perf_counter() - start)
         return times
 
-    repeat(WARM_UP_SECONDS, 1)
-    return 1000 * statistics.median(repeat(TIMED_SECONDS, 3))
+    times = repeat(WARM_UP_SECONDS, 1)
+    return 1000 * statistics.median(times if min(times) > SLOW_SECONDS else repeat(TIMED_SECONDS, 3))
 
 
 def feed_of(folder: Path) -> Arrays:
