@@ -232,7 +232,8 @@ def test_a_branch_that_reads_shapes_and_external_weights_is_saved_whole(tmp_path
     assert [node.op_type for node in ir.load(Path(mismatch.reproducer, "node.onnx")).graph] == ["If"]
 
 
-def test_an_overflow_in_fp16_is_traced_to_its_layer(tmp_path):
+def test_an_overflow_in_fp16_is_traced_to_its_layer(tmp_path, monkeypatch):
+    monkeypatch.setattr("deformkit.overflow.Trial.near_overflow", lambda *_: set())  # or it would be kept in fp32
     text = "g (float[4, 32] x) => (float[4, 32] y) { a = MatMul(x, big)\n b = MatMul(a, big)\n y = MatMul(b, tiny) }"
     path = write(tmp_path / "m.onnx", text, big=draw(32, 32, scale=100), tiny=draw(32, 32, scale=1e-3))
     mismatch = deformkit.check(path, precision="fp16").mismatch
@@ -241,6 +242,7 @@ def test_an_overflow_in_fp16_is_traced_to_its_layer(tmp_path):
 
 
 def test_a_wrong_fold_is_saved_with_the_nodes_that_were_folded(tmp_path, monkeypatch):
+    monkeypatch.setattr("deformkit.passes.pipeline.differences", lambda *_: {})  # or the fold would be undone
     absorb = convolutions._absorb
     monkeypatch.setattr(convolutions, "_fold_relu", lambda node: [absorb(node, node.outputs[0].consumers()[0])][:1])
     text = f"""g (float[2, 8, 9, 9] x, float[2, 2, 9, 9] offset) => (float[2, 8, 9, 9] y) {{

@@ -158,5 +158,6 @@ def test_check_compares_with_the_unfolded_file(tmp_path, monkeypatch):
     node = "ai.deformkit.DeformConv2d(x, o, w, b, m)"
     path = model(tmp_path, after=f"y = {NORM.format('d')}", node=node)
     monkeypatch.setattr(convolutions, "_scale_and_shift", lambda *_: (np.ones(6), np.zeros(6)))
+    monkeypatch.setattr("deformkit.passes.pipeline.differences", lambda *_: {})  # or the fold would be undone
     report = deformkit.check(path)
     assert not report.passed and Stage.CONVERSION in {item.stage for item in report.comparisons}

@@ -7,7 +7,7 @@ import pytest
 
 import deformkit
 from deformkit import InputError
-from deformkit.checking.report import Stage, Status
+from deformkit.checking.report import Stage
 from deformkit.passes import pipeline
 from deformkit.runtimes.tensorrt.note import EngineNote
 from foreign_files import convert, operators, write
@@ -119,15 +119,6 @@ def test_all_that_decides_a_mask_stays_in_fp32(mask, precision, tmp_path):
     assert input_types(output, "MaskedConv2d")[0][0] == TYPES[precision]
     assert "kept 2 in fp32 because they decide a MaskedConv2d's mask" in str(report)
     assert conversion_error(path, precision) < {"fp16": 1e-3, "bf16": 8e-3}[precision]
-
-
-def test_check_sees_an_overflow_that_no_rule_foresaw(tmp_path):
-    text = (
-        "g (float[4, 32] x) => (float[4, 32] y) { a = MatMul(x, large)\n b = MatMul(a, large)\n y = MatMul(b, small) }"
-    )
-    path = write(tmp_path / "m.onnx", text, large=draw(32, 32, scale=100), small=draw(32, 32, scale=1e-3))
-    assert deformkit.check(path, precision="fp16").stage_status(Stage.CONVERSION) == Status.FAILED
-    assert deformkit.check(path, precision="bf16").passed
 
 
 @half_types

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from deformkit.errors import DeformkitError, InputError, MachineError
+from deformkit.errors import CheckFailed, DeformkitError, InputError, MachineError
 
 if TYPE_CHECKING:
     from deformkit.commands.bench import bench
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from deformkit.runtimes.tensorrt.runner import Runner
 
 __all__ = [
+    "CheckFailed",
     "DeformkitError",
     "Engine",
     "Images",

@@ -5,6 +5,10 @@ class DeformkitError(Exception):
     """A failure whose message is meant for the user."""
 
 
+class CheckFailed(DeformkitError):
+    """A result was wrong, and so was not handed over. The command line exits with status 1."""
+
+
 class InputError(DeformkitError, ValueError):
     """A file, tensor or argument is wrong. The command line exits with status 2."""
 

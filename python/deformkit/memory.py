@@ -70,6 +70,12 @@ def require_room(source: ModelFile, shapes: Mapping[str, Shape], on_gpu: bool = 
     return model
 
 
+def require_room_for_run(source: ModelFile, shapes: Mapping[str, Shape]) -> None:
+    """As `require_room`, but at no cost for inputs that are far too small to matter."""
+    if host_limit().is_in_reach(sum(map(math.prod, shapes.values())) * ir.DataType.FLOAT.numpy().itemsize):
+        require_room(source, shapes)
+
+
 def _size(values: Iterable[ir.Value | None]) -> int:
     """In bytes, without the weights, and with 1 for each unknown extent."""
     return sum(

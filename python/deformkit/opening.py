@@ -7,11 +7,12 @@ from typing import Any
 
 import onnxruntime as ort
 
+from deformkit.converting import converted
 from deformkit.errors import InputError, MachineError
 from deformkit.files import PathLike
 from deformkit.model_file import load_model
 from deformkit.passes.adoption import foreign_nodes
-from deformkit.passes.pipeline import adopted, converted, runnable, serializable
+from deformkit.passes.pipeline import adopted, runnable, serializable
 from deformkit.runtimes import Runtime, Settings
 from deformkit.runtimes.ort.cuda import CUDA_PROVIDER, CudaSession, require_cuda
 from deformkit.runtimes.ort.runtime import OrtRuntime
@@ -21,11 +22,11 @@ from deformkit.shapes import Profile, known_profiles
 
 @contextmanager
 def prepared(
-    runtime: Runtime, settings: Settings, profiles: Sequence[Profile], precision: str | None = None
+    runtime: Runtime, settings: Settings, profiles: Sequence[Profile], precision: str | None = None, **options: Any
 ) -> Iterator[Runtime]:
     """`runtime` with other projects' nodes adopted or, with a precision, converted as by `convert`."""
     if precision is not None:
-        with converting(runtime, settings, profiles, precision) as result:
+        with converting(runtime, settings, profiles, precision, **options) as result:
             yield result
     elif runtime.source:
         with runnable(runtime.source.copy(), profiles) as source:
@@ -40,12 +41,12 @@ def converting(
     settings: Settings,
     profiles: Sequence[Profile],
     precision: str | None = None,
-    portable: bool = False,
+    **options: Any,
 ) -> Iterator[Runtime]:
-    """`runtime` with its model converted as by `convert`."""
+    """`runtime` with its model converted as by `convert`. The options are those of `converted`."""
     if runtime.source is None:
         raise InputError(f"{runtime.path} holds no graph to convert. Name the ONNX file that it was built from")
-    with serializable(converted(runtime.source.copy(), profiles, precision, portable)[0]) as source:
+    with serializable(converted(runtime.source.copy(), profiles, precision, **options)[0]) as source:
         yield OrtRuntime(source, settings)
 
 

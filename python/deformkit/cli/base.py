@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from deformkit import progress
-from deformkit.errors import DeformkitError, MachineError
+from deformkit.errors import CheckFailed, DeformkitError, MachineError
 from deformkit.text import printable_lines
 
 app = typer.Typer(
@@ -67,7 +67,7 @@ def _explain(error: BaseException) -> tuple[str, int] | None:
     if _signals:  # a library may have turned the interruption into any error
         return "Interrupted", 128 + _signals[0]
     if isinstance(error, DeformkitError):
-        return str(error), 3 if isinstance(error, MachineError) else 2
+        return str(error), 3 if isinstance(error, MachineError) else 1 if isinstance(error, CheckFailed) else 2
     if isinstance(error, MemoryError):
         return "Out of memory. Try a smaller --shape", 3
     if isinstance(error, OSError):

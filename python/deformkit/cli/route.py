@@ -7,33 +7,43 @@ import typer
 
 import deformkit
 from deformkit.cli.base import Json, Model, Output, Portable, Precision, ShapeOptions, app, run
+from deformkit.cli.inputs import with_inputs
 from deformkit.shapes import parse_options
 
 
 @app.command()
+@with_inputs
 def convert(
     model: Model,
     output: Output,
     precision: Precision = None,
     portable: Portable = False,
     shape: ShapeOptions = None,
+    inputs: Any = None,
+    no_bodies: Annotated[
+        bool, typer.Option("--no-bodies", help="Leave out the function bodies, as trtexec before 10.7 needs.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Put deformkit's nodes into an ONNX file, and set its precision.
 
     Adopts DeformConv and the nodes of mmcv, mmdeploy, InternImage and NVIDIA, and fuses attention that was exported
-    as GridSample. --shape is needed only if the report asks for it.
+    as GridSample. --shape is needed only if the report asks for it. Give real data with --inputs, and the result
+    is guarded against overflow on them, and compared with the original.
     """
-    run(lambda: deformkit.convert(model, output, precision, portable, parse_options(shape or ())), as_json)
+    options: dict[str, Any] = {"inputs": inputs, "function_bodies": not no_bodies}
+    run(lambda: deformkit.convert(model, output, precision, portable, parse_options(shape or ()), **options), as_json)
 
 
 @app.command()
+@with_inputs
 def build(
     model: Model,
     output: Output,
     shape: ShapeOptions = None,
     precision: Precision = None,
     portable: Portable = False,
+    inputs: Any = None,
     embed_plugins: Annotated[
         bool, typer.Option("--embed-plugins", help="Put the native plugin library in the engine.")
     ] = False,
@@ -51,6 +61,7 @@ def build(
         "precision": precision,
         "portable": portable,
         "embed_plugins": embed_plugins,
+        "inputs": inputs,
         "progress": True,
     }
     run(lambda: deformkit.build(model, output, parse_options(shape or ()), timing_cache, tf32, **options), as_json)

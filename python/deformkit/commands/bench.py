@@ -15,6 +15,7 @@ from deformkit.checking.inputs import Inputs, generate, load_feeds, numeric_dtyp
 from deformkit.checking.samples import plan_samples
 from deformkit.errors import DeformkitError, InputError
 from deformkit.memory import require_room
+from deformkit.model_file import ModelFile
 from deformkit.opening import converting, prepared
 from deformkit.progress import step
 from deformkit.runtimes import Runtime, Settings, open_file
@@ -117,18 +118,21 @@ def bench(
     first = open_file(file, settings := Settings(device, tf32=tf32))
     if other and first.device != open_file(other, settings).device:
         settings = replace(settings, device=CUDA)
-    timer = _Timer(settings, _feed(first, shapes, inputs), seconds)
+    profiles = as_profiles(shapes) or first.profiles
+    feeds = load_feeds(inputs, first.signature, profiles)
+    timer = _Timer(settings, _feed(first.signature, profiles, feeds[0] if feeds else {}), seconds)
     has_choices = bool(first.source and choosing_nodes(first.source.model))
     is_standard = not first.custom_nodes
     del first  # its memory is not to be counted
 
+    options: dict[str, Any] = {"precision": precision, "feeds": feeds, "verify": False}  # it is only timed
     if compare is False:
-        return timer.measure(file, "", partial(prepared, precision=precision), with_layers=True)[0]
+        return timer.measure(file, "", partial(prepared, **options), with_layers=True)[0]
     if other:
         before, after = timer.measure(file, "", prepared), timer.measure(other, "", prepared)
     else:
         form = f"converted to {precision}" if precision else "converted"
-        after = timer.measure(file, form, partial(converting, precision=precision))
+        after = timer.measure(file, form, partial(converting, **options))
         before = timer.measure_without_deformkit(file, is_standard)
     return ComparisonReport(before[0], after[0], _differences(before[1], after[1]), has_choices)
 
@@ -138,9 +142,7 @@ def _as_it_is(runtime: Runtime, *_: object) -> Iterator[Runtime]:
     yield runtime
 
 
-def _feed(runtime: Runtime, shapes: Shapes | None, inputs: Inputs) -> Arrays:
-    source, profiles = runtime.signature, as_profiles(shapes) or runtime.profiles
-    given = next(iter(load_feeds(inputs, source, profiles)), {})
+def _feed(source: ModelFile, profiles: list[Profile], given: Arrays) -> Arrays:
     sample = plan_samples(source, profiles, given)[0]
     require_room(source, sample.shapes)
     return generate(source, sample, given)

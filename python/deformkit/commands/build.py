@@ -5,9 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from deformkit import files
+from deformkit.checking.inputs import Inputs, input_files, load_feeds
+from deformkit.converting import converted
 from deformkit.errors import InputError, MachineError
-from deformkit.model_file import load_model
-from deformkit.passes.pipeline import Conversion, converted, serializable
+from deformkit.model_file import ModelFile, load_model, node_label
+from deformkit.passes.pipeline import Conversion, inlined, nested_nodes, serializable
 from deformkit.runtimes.tensorrt.note import EngineNote
 from deformkit.shapes import Profile, Shapes, complete, format_profile, known_profiles, profiles_as_json
 
@@ -45,19 +47,21 @@ def build(
     precision: str | None = None,
     portable: bool = False,
     embed_plugins: bool = False,
+    inputs: Inputs = None,
 ) -> BuildReport:
     """Convert a model as `convert` does, and build an engine in which each of deformkit's nodes is a plugin layer.
 
     `shapes` maps input names to a shape, or to a minimum, best and maximum; a list of such dicts gives several
     profiles. It defaults to the shapes noted at export. `timing_cache` is read if it exists, and then written.
-    `embed_plugins` puts the native plugin library in the engine.
+    `embed_plugins` puts the native plugin library in the engine. `inputs` are real data, as for `convert`.
     """
     source = load_model(model)
     profiles = known_profiles(source, shapes) or [complete({}, source.inputs)]
     cache = None if timing_cache is None else Path(timing_cache)
     written = [Path(path).resolve() for path in (output, timing_cache) if path is not None]
-    if len(set(written) - source.files) != len(written):
-        raise InputError("The model's files, the engine and the timing cache must all have different paths")
+    if len(set(written) - source.files - input_files(inputs)) != len(written):
+        raise InputError("The model's files, its inputs, the engine and the timing cache must all have different paths")
+    feeds = load_feeds(inputs, source, profiles)
 
     warnings = []
     with files.replacing(output) as draft:  # finds a bad path before the long build
@@ -67,10 +71,26 @@ def build(
         if cache and sdk.IS_RTX:
             warnings.append(f"{sdk.NAME} keeps no timing cache, so {cache} was neither read nor written")
             cache = None
-        source, conversion = converted(source, profiles, precision, portable)
-        source.model.graph.name = EngineNote(precision, source.operator_counts, tf32).as_name()
-        with serializable(source) as ready:
-            size = draft.write_bytes(build_engine(ready, profiles, cache, tf32, progress, embed_plugins))
+        source, conversion = converted(source, profiles, precision, portable, feeds)
+
+        def write(source: ModelFile) -> int:
+            source.model.graph.name = EngineNote(
+                precision, source.operator_counts, tf32, kept=conversion.kept
+            ).as_name()
+            with serializable(source) as ready:
+                return draft.write_bytes(build_engine(ready, profiles, cache, tf32, progress, embed_plugins))
+
+        try:
+            size = write(source)
+        except InputError:
+            if not (labels := list(map(node_label, nested_nodes(source)))):
+                raise
+            size = write(source := inlined(source, only_nested=True))
+            conversion.inlined = len(labels)
+            warnings.append(
+                f"{sdk.NAME} could not build the plugins inside an If or a Loop, so these nodes run in standard "
+                f"operators, which are slower: {', '.join(labels)}"
+            )
     # Full TensorRT has just built on the GPU. TensorRT-RTX builds without it, for the GPUs that it serves.
     if sdk.IS_RTX and (obstacle := _unserved_gpu()):
         warnings.append(obstacle)

@@ -1,7 +1,7 @@
 """`deformkit check`: compare all that this machine can run, and say what it could not."""
 
 import math
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,12 +14,13 @@ from deformkit.checking.rebuilding import EngineRebuilder, Rebuilder, SessionReb
 from deformkit.checking.report import CheckReport, Stage, Status
 from deformkit.checking.reproducer import Call
 from deformkit.checking.samples import plan_samples
+from deformkit.converting import optimised
 from deformkit.errors import InputError, MachineError
 from deformkit.model_file import REPLACE_UNKNOWN, ModelFile, load_model, unknown_operators
-from deformkit.passes.pipeline import Conversion, adopted, optimised, serializable
+from deformkit.passes.pipeline import Conversion, adopted, inlined, nested_nodes, serializable
 from deformkit.runtimes.base import CUDA, Runtime, Settings
 from deformkit.runtimes.ort.runtime import OrtRuntime
-from deformkit.shapes import Profile, Shapes, as_profiles, noted_profiles
+from deformkit.shapes import Profile, Shapes, as_profiles, complete, noted_profiles
 
 
 def check(
@@ -90,8 +91,11 @@ def _check(
         obstacle = error
 
     known = as_profiles([sample.shapes for sample in samples if not sample.is_extra])
+    with suppress(InputError):  # the very profiles that `convert` and `build` work from, if they name every input
+        known = [complete(profile, original.inputs) for profile in profiles] or known
     original, conversion = adopted(original, known)
-    source = optimised(original.copy(), conversion, known, precision, portable)
+    kept = tested.kept if tested and tested.precision == precision else None
+    source = optimised(original, conversion, known, precision, portable, feeds, kept=kept)
     # Unless the passes made or retyped nodes, the bodies to examine are the file's own, which other runtimes will run.
     keeps_nodes = not (precision or portable or conversion.adopted or any(item.becomes for item in conversion.fused))
     if keeps_nodes and not conversion.changes_numbers:
@@ -113,8 +117,12 @@ def _check(
         return None
 
     def as_built() -> ModelFile:
-        is_inlined = tested and source.custom_nodes and tested.custom_nodes == {}
-        return optimised(original.copy(), Conversion(), known, precision, True) if is_inlined else ready
+        built = tested.custom_nodes if tested else None
+        if built is None or sum(built.values()) == len(source.custom_nodes):
+            return ready
+        if sum(built.values()) + len(nested_nodes(source)) == len(source.custom_nodes):
+            return inlined(ready.copy(), only_nested=True)
+        return optimised(original, Conversion(), known, precision, True, feeds, kept=kept)
 
     with serializable(source) as ready:
         rebuilder: Rebuilder | None = EngineRebuilder(tested, as_built) if tested else None

@@ -5,9 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from deformkit import files
+from deformkit.checking.inputs import Inputs, input_files, load_feeds
+from deformkit.converting import converted
 from deformkit.errors import InputError
 from deformkit.model_file import load_model
-from deformkit.passes.pipeline import Conversion, converted, save
+from deformkit.passes.pipeline import Conversion, require_loadable, save
+from deformkit.runtimes.tensorrt.trtexec import trtexec_advice, trtexec_command
 from deformkit.shapes import Shapes, known_profiles
 
 
@@ -16,13 +19,17 @@ class ConvertReport:
     model: str
     nodes: dict[str, int]  # how many of each deformkit operator
     conversion: Conversion
+    trtexec: str  # the command that builds the file
+    advice: list[str]  # on what that command needs
 
     def as_json(self) -> dict[str, Any]:
-        return {"model": self.model, "nodes": self.nodes, **self.conversion.as_json()}
+        return {"model": self.model, "nodes": self.nodes, "trtexec": self.trtexec, **self.conversion.as_json()}
 
     def __str__(self) -> str:
         nodes = ", ".join(f"{count} {name}" for name, count in self.nodes.items())
-        return "\n  ".join([f"Wrote {self.model}", *self.conversion.lines(), f"deformkit nodes: {nodes or 'none'}"])
+        done = [f"Wrote {self.model}", *self.conversion.lines(), f"deformkit nodes: {nodes or 'none'}"]
+        building = ["For an engine, run `deformkit build` on it, or:", self.trtexec, *self.advice]
+        return "\n".join(map("\n  ".join, (done, building)))
 
 
 def convert(
@@ -31,11 +38,17 @@ def convert(
     precision: str | None = None,
     portable: bool = False,
     shapes: Shapes | None = None,
+    *,
+    inputs: Inputs = None,
+    function_bodies: bool = True,
 ) -> ConvertReport:
     """Adopt other projects' deformable nodes, fuse attention and the nodes around ours, and set the precision.
 
     `precision` is "fp32", "fp16" or "bf16"; inputs and outputs keep their types. `portable` writes standard operators
     only. `shapes` is needed only if the model has dynamic axes and does not run at the extents that are guessed.
+    `inputs` are real data, as `check` takes them. What comes near fp16's limit on them stays in fp32, and CheckFailed
+    is raised if the result differs from the original. Without `function_bodies`, the file runs only on deformkit's
+    kernels, which is what trtexec before 10.7 needs.
     """
     source = load_model(model)
     in_place = files.destination(output) in (files.destination(model), source.path.resolve())
@@ -43,6 +56,13 @@ def convert(
     kept = source.files - {source.path.resolve()} if Path(output).is_symlink() else source.files
     if not in_place and files.model_paths(output) & kept:
         raise InputError(f"Writing {output} would replace the weights of {model}. Name another file")
-    result, conversion = converted(source, known_profiles(source, shapes), precision, portable)
+    if Path(output).resolve() in input_files(inputs):
+        raise InputError(f"Writing {output} would replace one of the --inputs. Name another file")
+    profiles = known_profiles(source, shapes)
+    result, conversion = converted(source, profiles, precision, portable, load_feeds(inputs, source, profiles))
+    if not function_bodies:
+        result.model.functions.clear()
+    require_loadable(result)
     save(result.model, output)
-    return ConvertReport(str(output), result.operator_counts, conversion)
+    command = trtexec_command(result, Path(output), profiles)
+    return ConvertReport(str(output), result.operator_counts, conversion, command, trtexec_advice(result))

@@ -7,7 +7,8 @@ from typing import Any
 import onnx_ir as ir
 
 from deformkit import files
-from deformkit.passes.pipeline import Conversion, converted
+from deformkit.converting import converted
+from deformkit.passes.pipeline import Conversion
 from deformkit.runtimes import open_file
 from deformkit.shapes import Profile, Shapes, format_profile, known_profiles, profiles_as_json
 from deformkit.text import printable

@@ -2,14 +2,15 @@
 
 The graph's structure only proposes a region. Its nodes are then run on element numbers, which shows where each value,
 position and weight comes from, whatever reshapes an exporter used. The MSDeformAttn that follows from that is kept
-only if it agrees with the region on random tensors, at every shape that the model was run at.
+only if it agrees with the region on random tensors, in trials that vary each dynamic extent alone.
 
 B is the batch axis of GridSample, which holds N images of M heads. D is channels, Q queries and P a level's points.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from functools import cached_property
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ import onnx_ir as ir
 
 from deformkit.errors import DeformkitError
 from deformkit.model_file import extents, infer_shapes
+from deformkit.passes.dependence import SIZED_BY_VALUES, Dependence
 from deformkit.passes.editing import FLOAT, Change, Nodes, Unsupported, constant_of, inputs_of, name_of, op_of, tidy
 from deformkit.passes.layouts import Layout, find_layout
 from deformkit.passes.probe import Observation, Probe
@@ -31,10 +33,10 @@ from deformkit.passes.sampling_region import (
     nodes_between,
     rearrangements,
 )
+from deformkit.progress import step
 
 _TOLERANCE = 2e-4  # a sample on a level 2000 wide is off by this much in fp32; a wrong layout is off by about 1
 _EXACT_INTEGERS = 1 << 24  # of fp32
-_PROOFS_TRIED = 3
 
 
 class _Piece(NamedTuple):
@@ -61,25 +63,36 @@ class _Fusion:
         return len(pieces) + sum(piece.layout.is_transposed for piece in pieces) + self.result_layout.is_transposed
 
 
-def fuse_attention(probe: Probe) -> list[Change]:
+def fuse_attention(probe: Probe, vetoes: Mapping[str, str]) -> list[Change]:
+    """`vetoes` has the names of nodes that are not to be made, each with the reason."""
     model = probe.model
     samplers = [node for node in model.graph.all_nodes() if op_of(node) == "GridSample"]
     if not samplers:
         return []
     infer_shapes(model)
     refusals = {node: "it is inside a loop or a branch" for node in samplers if node.graph is not model.graph}
-    regions = list(find_regions([node for node in samplers if node not in refusals], refusals))
+    regions, dependence = [], Dependence(model.graph)
+    for region in list(find_regions([node for node in samplers if node not in refusals], refusals)):
+        veto = next(filter(None, (vetoes.get(_fused_name(level.sampler)) for level in region.levels)), None)
+        if any(not dependence.sized_by_values.isdisjoint(node.outputs) for node in region.nodes()):
+            veto = SIZED_BY_VALUES
+        if veto:
+            refusals |= {level.sampler: veto for level in region.levels}
+        else:
+            regions.append(region)
     fusions = []
     try:
         runs = _observe(probe, regions) if regions else []
     except Unsupported as reason:
         refusals |= {level.sampler: str(reason) for region in regions for level in region.levels}
         regions = []
-    for region in regions:
-        try:
-            fusions.append(_proven_fusion(probe, region, runs))
-        except (Unsupported, DeformkitError) as reason:
-            refusals |= {level.sampler: str(reason) for level in region.levels}
+    with step("Proving each fusion", len(regions)) as advance:
+        for region in regions:
+            try:
+                fusions.append(_proven_fusion(probe, region, runs))
+            except (Unsupported, DeformkitError) as reason:
+                refusals |= {level.sampler: str(reason) for level in region.levels}
+            advance()
 
     changes: list[Change] = []
     # Last first: one attention's result may be the very tensor that the next one reads.
@@ -95,6 +108,10 @@ def fuse_attention(probe: Probe) -> list[Change]:
     return changes
 
 
+def _fused_name(sampler: ir.Node) -> str:
+    return f"{name_of(sampler)}.fused"
+
+
 def _observe(probe: Probe, regions: list[Region]) -> list[Observation]:
     nodes = [node for region in regions for node in region.nodes()]
     data = [value for node in nodes for value in (*data_inputs(node), *node.outputs)]
@@ -107,18 +124,19 @@ def _observe(probe: Probe, regions: list[Region]) -> list[Observation]:
 
 def _proven_fusion(probe: Probe, region: Region, runs: list[Observation]) -> _Fusion:
     for total in reversed(region.sums):
-        fusions = sorted(_Study(probe, region, total, runs[0]).fusions(), key=lambda fusion: fusion.copies)
-        for fusion in fusions[:_PROOFS_TRIED]:
-            if all(_agrees(fusion, probe, runs, run) for run in runs):
+        for fusion in sorted(_Study(probe, region, total, runs).fusions(), key=lambda fusion: fusion.copies):
+            # The layouts come from the first run, so a wrong one fails sooner in the others.
+            if all(_agrees(fusion, probe, runs, run) for run in reversed(runs)):
                 return fusion
     raise Unsupported("no MSDeformAttn gave the same numbers as its weighted sum")
 
 
 class _Study:
-    """Learns the layouts around one region, at one shape."""
+    """Learns the layouts around one region from the first run, and drops those that the other runs' shapes deny."""
 
-    def __init__(self, probe: Probe, region: Region, total: ir.Value, run: Observation) -> None:
-        self.probe, self.run, self.levels, self.total = probe, run, region.levels, total
+    def __init__(self, probe: Probe, region: Region, total: ir.Value, runs: list[Observation]) -> None:
+        self.probe, self.runs, self.levels, self.total = probe, runs, region.levels, total
+        self.run = run = runs[0]
         self.samples = [level.sampler.outputs[0] for level in self.levels]
         self.factors = list(dict.fromkeys(level.weights[0].value for level in self.levels))
         shapes = [run.shapes[value] for value in self.samples]
@@ -155,7 +173,7 @@ class _Study:
     ) -> list[np.ndarray]:
         """Run the nodes that lead to `results` on whole numbers, in two parts if fp32 can't hold them."""
         nodes = nodes_between([*numbers, *others], results)
-        moves = {node: step.value for node in nodes if (step := affine_step(node))}
+        moves = {node: move.value for node in nodes if (move := affine_step(node))}
 
         def run(part: Callable[[np.ndarray], np.ndarray]) -> list[np.ndarray]:
             feed = {value: part(array).astype(np.float32) for value, array in numbers.items()} | others
@@ -231,6 +249,7 @@ class _Study:
         for heads in (count for count in range(self.batch, 0, -1) if self.batch % count == 0):
             forms = zip(rearrangements(self.total), places, strict=False)
             results = [(v, layout) for v, place in forms if (layout := self._layout(place, v, heads))][::-1]
+            results = [item for item in results if self._can_write(*item)]
             values, locations, shares = (self._cheapest(ways, heads) for ways in choices)
             if results and values and locations and shares:
                 samplers = [self.levels[index].sampler for index in self._order]
@@ -257,6 +276,18 @@ class _Study:
         stored = self.run.shapes[value]
         return find_layout(numbers.reshape(-1, heads, *numbers.shape[1:]).swapaxes(1, 2), stored)
 
+    def _tells_batch(self, value: ir.Value) -> bool:
+        """Whether its first axis is proportional to B. A sequence-first tensor's is not."""
+        return len({Fraction(run.shapes[value][0], run.shapes[self.samples[0]][0]) for run in self.runs}) == 1
+
+    def _can_write(self, value: ir.Value, layout: Layout) -> bool:
+        """Only the batch and one more of the result's axes can be dynamic, so queries that make a map can't be."""
+        fixed = [axis for axis in range(1, len(layout.stored)) if axis != layout.holder]
+        if any(run.shapes[value][axis] != layout.stored[axis] for run in self.runs for axis in fixed):
+            return False
+        is_whole = not layout.stored[layout.holder] % self.queries
+        return is_whole or self.probe.only_batch_varies(self.runs, self.samples[0])
+
     def _cheapest(self, ways: list[list[tuple[Ancestor, np.ndarray, list[int]]]], heads: int) -> list[_Piece]:
         best: list[_Piece] = []
         for way in ways:
@@ -265,6 +296,7 @@ class _Study:
                 for source, numbers, last_extents in way
                 # A first axis that is longer than B holds more than the batch, and would not tell what that is.
                 if self.run.shapes[source.value][0] <= self.batch
+                and self._tells_batch(source.value)
                 and (layout := self._layout(numbers, source.value, heads))
             ]
             if len(pieces) == len(way):
@@ -298,9 +330,7 @@ def _write(nodes: Nodes, fusion: _Fusion, probe: Probe, runs: Sequence[Observati
         read(fusion.locations, 3, FLOAT, is_grid=True),
         read(fusion.weights, 3, FLOAT),
     ]
-    output = nodes.custom(
-        "MSDeformAttn", inputs, f"{name_of(fusion.samplers[0])}.fused", points_per_level=fusion.points
-    )
+    output = nodes.custom("MSDeformAttn", inputs, _fused_name(fusion.samplers[0]), points_per_level=fusion.points)
     output.dtype = dtype
     return fusion.result_layout.write(nodes, nodes.cast(output, fusion.result.dtype or dtype))
 
@@ -311,7 +341,8 @@ def _level_tables(
     """spatial_shapes and level_start_index, as constants only if no input shape can change them."""
     sizes = [[run.shapes[image][2:] for image in images] for run in runs]
     declared = [(extents(image) or (-1,) * 4)[2:] for image in images]
-    if declared == sizes[0] or (probe.has_fixed_extents_after_batch and sizes[0] == sizes[-1]):
+    is_fixed = declared == sizes[0] or probe.only_batch_varies(runs, images[0])
+    if is_fixed and all(own == sizes[0] for own in sizes):
         areas = np.prod(sizes[0], axis=1)
         return nodes.value(np.array(sizes[0], np.int32)), nodes.value(np.array(np.cumsum(areas) - areas, np.int32))
     rows = []

@@ -1,11 +1,11 @@
 """Fold the softmax, and the forming of locations from reference points or boxes, into MSDeformAttn.
 
-The graph's structure only proposes the logits, offsets and references. A proposal is kept if, on random tensors and at
-every shape that the model was run at, the operator's formula makes of them what the graph does.
+The graph's structure only proposes the logits, offsets and references. A proposal is kept if, on random tensors and in
+trials that vary each dynamic extent alone, the operator's formula makes of them what the graph does.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 import numpy as np
@@ -13,10 +13,10 @@ import onnx_ir as ir
 
 from deformkit.errors import DeformkitError
 from deformkit.operators import DOMAIN
+from deformkit.passes.dependence import SIZED_BY_VALUES, Dependence
 from deformkit.passes.editing import (
     FLOAT,
     REFERENCE_POINTS,
-    SHAPE_READERS,
     Change,
     Nodes,
     Unsupported,
@@ -25,7 +25,6 @@ from deformkit.passes.editing import (
     name_of,
     op_of,
     set_attributes,
-    subgraphs,
     tidy,
 )
 from deformkit.passes.probe import Observation, Probe
@@ -34,29 +33,31 @@ from deformkit.passes.sampling_region import affine_step, ancestors, data_inputs
 _LOCATIONS, _WEIGHTS = 3, 4
 _RESHAPES = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 _SCALINGS = ("Mul", "Div")
-_RANDOM = ("Random", "Bernoulli", "Multinomial")
 _TOLERANCE = 1e-5
 
 
-def fold_attention_inputs(probe: Probe) -> list[Change]:
+def fold_attention_inputs(probe: Probe, vetoed: Container[str]) -> list[Change]:
+    """`vetoed` has the names of nodes that are to take in nothing."""
     graph = probe.model.graph
     origins = [
         (node, origin)
         for node in graph
-        if (node.domain, node.op_type) == (DOMAIN, "MSDeformAttn")
+        if (node.domain, node.op_type) == (DOMAIN, "MSDeformAttn") and node.name not in vetoed
         for origin in _origins(node)
     ]
     if not origins:
         return []
-    variables = _variables(graph)
+    dependence = Dependence(graph)
     changes = []
     try:
-        runs = _observe(probe, origins, variables)
+        runs = _observe(probe, origins, dependence.on_values)
     except Unsupported as reason:
         return [Change(origin.op_type, [name_of(origin)], None, str(reason)) for _, origin in origins]
     for node, origin in origins:
-        folder = _Folder(probe, runs, variables, node)
+        folder = _Folder(probe, runs, dependence, node)
         try:
+            if dependence.sized_by_values.intersection(origin.outputs):
+                raise Unsupported(SIZED_BY_VALUES)
             what = folder.softmax(origin) if origin.op_type == "Softmax" else folder.locations(origin)
             changes.append(Change(origin.op_type, [name_of(origin)], node.op_type, what))
         except (Unsupported, DeformkitError) as reason:
@@ -85,16 +86,6 @@ def _origins(node: ir.Node) -> Iterator[ir.Node]:
             yield locations
 
 
-def _variables(graph: ir.Graph) -> set[ir.Value]:
-    """The values that the inputs' shapes do not settle."""
-    found = set(graph.inputs)
-    for node in graph:
-        is_reached = op_of(node) not in SHAPE_READERS and not found.isdisjoint(node.inputs)
-        if is_reached or subgraphs(node) or node.op_type.startswith(_RANDOM):
-            found.update(node.outputs)
-    return found
-
-
 def _observe(probe: Probe, origins: list[tuple[ir.Node, ir.Node]], variables: set[ir.Value]) -> list[Observation]:
     """The shapes of all that a fold could take in, and the numbers that it would rely on."""
     wanted, seen, stack = [], dict[ir.Value, None](), []
@@ -116,8 +107,8 @@ def _observe(probe: Probe, origins: list[tuple[ir.Node, ir.Node]], variables: se
 class _Folder:
     """Folds what precedes one node into it."""
 
-    def __init__(self, probe: Probe, runs: list[Observation], variables: set[ir.Value], node: ir.Node) -> None:
-        self.probe, self.runs, self.variables, self.node = probe, runs, variables, node
+    def __init__(self, probe: Probe, runs: list[Observation], dependence: Dependence, node: ir.Node) -> None:
+        self.probe, self.runs, self.dependence, self.node = probe, runs, dependence, node
         self.value, self.table, _, self.positions, self.weights = inputs_of(node)[:5]
         self.heads, self.points = runs[0].shapes[self.positions][2:4]
         self.random = np.random.default_rng(0)
@@ -142,7 +133,7 @@ class _Folder:
             for offsets, factors in reversed(list(self._unscaled(shift))):
                 if folded := self._try_references(centre, self._earliest(offsets), factors):
                     return folded
-        raise Unsupported("the sampling locations that it forms are not offsets from reference points or boxes")
+        raise Unsupported("its locations are not offsets from reference points or boxes, or not at every input shape")
 
     def _size(self, value: ir.Value) -> int:
         return math.prod(self.runs[0].shapes[value])
@@ -170,7 +161,7 @@ class _Folder:
         reference, width = self._earliest(boxes or centre), 4 if boxes else 2
         shape = self.runs[0].shapes[reference]
         levels = math.prod(shape[2:]) // width
-        if self.variables.intersection(numbers) or not (boxes or self._follows_the_levels(numbers)):
+        if not self._is_settled(numbers, by_level=not boxes):
             return None
         if reference is offsets or shape[-1:] != (width,) or levels not in (1, len(self.runs[0].contents[self.table])):
             return None
@@ -215,10 +206,20 @@ class _Folder:
             return anchors, offsets / table[level, ::-1].astype(np.float32)
         return anchors[..., :2], offsets * (anchors[..., 2:] / counts[level, None].astype(np.float32))
 
-    def _follows_the_levels(self, factors: list[ir.Value]) -> bool:
-        """Whether factors that match the levels' sizes in the trial runs will do so in every run."""
-        is_fixed = constant_of(self.table) is not None or self.probe.has_fixed_extents_after_batch
-        return self.table not in self.variables and (is_fixed or any(constant_of(item) is None for item in factors))
+    def _is_settled(self, factors: list[ir.Value], by_level: bool) -> bool:
+        """Whether factors that fit the formula in the trials will do so in every run. It may use the levels' sizes."""
+        relied_on, dependence = [*factors, self.table] if by_level else factors, self.dependence
+        if dependence.on_values.intersection(relied_on):
+            return False
+        if dependence.on_inputs.isdisjoint(relied_on) or self.probe.only_batch_varies(self.runs, self.positions):
+            return True
+        if dependence.on_inputs.isdisjoint(factors):  # a trace froze them, while the levels are dynamic
+            return False
+        sides = np.stack([run.contents[self.table] for run in self.runs])
+        # Sizes that only ever changed together may be equal by chance.
+        if not self.probe.trials.varied_all and np.ptp(sides, axis=0).any():
+            return False
+        return not by_level or bool(np.ptp(sides, axis=(0, 2)).all())  # on one square, (H, W) would pass for (W, H)
 
     def _is_by_query(self, value: ir.Value) -> bool:
         return all(run.shapes[value][:2] == run.shapes[self.positions][:2] for run in self.runs)

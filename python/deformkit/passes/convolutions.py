@@ -3,7 +3,7 @@
 Nothing is folded across a tensor that another node reads too, or that is an output.
 """
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import NamedTuple
 
 import ml_dtypes
@@ -21,8 +21,10 @@ _CHANNEL_AXES = (1, -3)
 _WHOLE_AXIS = 2**31 - 1  # exporters end a slice that has no end at this or more
 
 
-def fold_convolutions(model: ir.Model) -> list[Change]:
+def fold_convolutions(model: ir.Model, vetoed: Container[str]) -> list[Change]:
+    """`vetoed` has the names of nodes that are to take in nothing."""
     nodes = [node for node in model.graph.all_nodes() if node.domain == DOMAIN and node.op_type.endswith("Conv2d")]
+    nodes = [node for node in nodes if node.name not in vetoed]
     if not nodes:
         return []
     infer_shapes(model)

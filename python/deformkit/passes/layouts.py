@@ -22,6 +22,12 @@ class Layout(NamedTuple):
     def is_transposed(self) -> bool:
         return self.order != tuple(sorted(self.order))
 
+    @property
+    def holder(self) -> int:
+        """The stored axis that the length lies in: the innermost that reaches as far as it does."""
+        reach = math.prod(self.extents[axis] for axis in self.order[self.order.index(1) :])
+        return max(axis for axis in range(len(self.stored)) if math.prod(self.stored[axis:]) >= reach)
+
     def read(self, nodes: Nodes, value: ir.Value, last_extents: list[int]) -> ir.Value:
         """The stored tensor as [batch, length, *last_extents]."""
         batch = Fraction(self.extents[0], self.stored[0])
@@ -35,11 +41,8 @@ class Layout(NamedTuple):
         """The stored tensor, from one that is [batch, length, the other axes together]."""
         if self.is_transposed:
             value = nodes.op("Transpose", nodes.op("Reshape", value, [0, 0, *self.extents[2:]]), perm=list(self.order))
-        # The length lies in the innermost stored axis that reaches as far as it does.
-        reach = math.prod(self.extents[axis] for axis in self.order[self.order.index(1) :])
-        holder = max(axis for axis in range(len(self.stored)) if math.prod(self.stored[axis:]) >= reach)
-        shape = [-1 if axis == holder else extent for axis, extent in enumerate(self.stored)]
-        if holder == 0:
+        shape = [-1 if axis == self.holder else extent for axis, extent in enumerate(self.stored)]
+        if self.holder == 0:
             return nodes.op("Reshape", value, shape)
         return _reshape(nodes, value, Fraction(self.stored[0], self.extents[0]), shape[1:])
 

@@ -1,7 +1,8 @@
 """Run a model, or a few of its nodes, to learn what its graph does not say."""
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from fractions import Fraction
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,84 +11,79 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from deformkit.errors import DeformkitError
-from deformkit.memory import host_limit, require_room
-from deformkit.model_file import ModelFile, extents, validated
+from deformkit.memory import require_room_for_run
+from deformkit.model_file import ModelFile, validated
 from deformkit.operators import DOMAIN, DOMAIN_VERSION
 from deformkit.passes.editing import FLOAT, Unsupported, constant_of, tidy
 from deformkit.passes.precision import widen
+from deformkit.passes.trials import Trials
 from deformkit.runtimes.ort.session import Session, translated_errors, trial_options
-from deformkit.shapes import Profile, Shape, format_shapes, shapes_at
-
-_Extents = Mapping[str, Shape] | tuple[int, int]  # each input's shape, or a guess for the even and the odd axes
-_GUESSES = ((256, 320), (384, 448))
-_LARGEST_GUESS = 1 << 27  # elements in all inputs
+from deformkit.shapes import Profile, Shape, format_shapes
 
 
 class Observation(NamedTuple):
+    inputs: dict[str, Shape]
     contents: dict[ir.Value, np.ndarray]
     shapes: dict[ir.Value, Shape]
 
 
 class Probe:
-    """Runs a model in fp32, at two sets of input shapes if it takes more than one."""
+    """Runs a model in fp32, at the shapes that `Trials` chooses."""
 
     def __init__(self, path: Path, model: ir.Model, profiles: Sequence[Profile]) -> None:
         self.path, self.model, self._profiles = path, model, profiles
 
-    @property
-    def has_fixed_extents_after_batch(self) -> bool:
-        return all((shape := extents(value)) is not None and -1 not in shape[1:] for value in self.model.graph.inputs)
+    @cached_property
+    def trials(self) -> Trials:
+        return Trials(ModelFile(self.path, self.model, []), self._profiles)
+
+    def only_batch_varies(self, runs: Sequence[Observation], batched: ir.Value) -> bool:
+        """Whether the model has no dynamic extent but one, which the first axis of `batched` is proportional to."""
+        sizes = [self.trials.dynamic_extents(run.inputs) for run in runs]
+        if not self.trials.varied_all or any(len(own) > 1 for own in sizes):
+            return False
+        return (
+            len({Fraction(run.shapes[batched][0], max(own, default=1)) for run, own in zip(runs, sizes, strict=True)})
+            == 1
+        )
 
     def observe(self, contents: Sequence[ir.Value], shapes: Sequence[ir.Value]) -> list[Observation]:
-        """For each run, the arrays of `contents` and the shapes of `shapes`, which are values of the main graph."""
-        copy = self.model.clone()
+        """For each run, the arrays of `contents` and the shapes of `shapes`, which are values of the main graph.
+
+        The run whose extents are least alike comes first.
+        """
+        copy, runs = self.model.clone(), list[Observation]()
         graph = copy.graph
         copies = ir.convenience.create_value_mapping(graph, include_subgraphs=False)
         readers = [ir.node("Identity", [copies[str(value.name)]]) for value in contents]
         readers += [ir.node("Shape", [copies[str(value.name)]]) for value in shapes]
         graph.extend(readers)
         graph.outputs[:] = [node.outputs[0] for node in readers]
-        widen(copy)
-        tidy(copy)
-        try:
-            session = self._open(copy)
-        except DeformkitError as error:
-            raise Unsupported(f"the model has to be run to tell, and {error}") from None
 
-        runs, tried, failures = [], [], []
-        first = self._profiles[0] if self._profiles else {}
-        given: list[_Extents] = [shapes_at(first, point) for point in ("minimum", "best") if first]
-        # A batch of 2 comes first, because 1 hides where the batch axis is.
-        plans: dict[int, list[_Extents]] = {2: [*given, _GUESSES[0]], 1: [_GUESSES[1], *given[::-1]]}
-        for batch, attempts in plans.items():
-            for attempt in attempts:
-                planned = {value: _shape(value, batch, attempt) for value in graph.inputs}
-                if (
-                    attempt in _GUESSES
-                    and not self.has_fixed_extents_after_batch
-                    and sum(map(math.prod, planned.values())) > _LARGEST_GUESS
-                ):
-                    failures.append("its dynamic axes are too many to guess")
-                    continue
-                by_name = {str(value.name): shape for value, shape in planned.items()}
-                if (described := format_shapes(by_name)) in tried:
-                    continue
-                tried.append(described)
-                try:
-                    if host_limit().is_in_reach(sum(map(math.prod, planned.values())) * FLOAT.numpy().itemsize):
-                        require_room(ModelFile(self.path, self.model, []), by_name)
-                    feed = {str(value.name): _draw(value, shape) for value, shape in planned.items()}
-                    with translated_errors(described):
-                        arrays = session.run(None, feed)
-                except DeformkitError as error:
-                    failures.append(str(error))
-                    continue
-                seen = {value: tuple(map(int, a)) for value, a in zip(shapes, arrays[len(contents) :], strict=True)}
-                runs.append(Observation(dict(zip(contents, arrays, strict=False)), seen))
-                break
-        if not runs:
-            raise Unsupported(f"the model has to be run to tell, so pass a --shape that it takes ({failures[0]})")
-        return runs
+        def record(inputs: dict[str, Shape]) -> None:
+            arrays = run(inputs)
+            seen = {value: tuple(map(int, a)) for value, a in zip(shapes, arrays[len(contents) :], strict=True)}
+            runs.insert(0, Observation(inputs, dict(zip(contents, arrays, strict=False)), seen))
+
+        try:
+            run = self.open(copy)
+            self.trials.vary(record)
+        except (DeformkitError, Unsupported) as error:
+            raise Unsupported(f"the model has to be run to tell: {error}") from None
+        return sorted(runs, key=lambda run: (1 in (sizes := self.trials.dynamic_extents(run.inputs)), -len(sizes)))
+
+    def open(self, model: ir.Model) -> Callable[[dict[str, Shape]], list[np.ndarray]]:
+        """A function that runs a copy of the model on random inputs of given shapes. Modifies that copy in place."""
+        widen(model)
+        tidy(model)
+        session, inputs = self._session(model), ModelFile(self.path, model, []).inputs
+
+        def run(shapes: dict[str, Shape]) -> list[np.ndarray]:
+            require_room_for_run(ModelFile(self.path, self.model, []), shapes)
+            with translated_errors(format_shapes(shapes)):
+                return session.run(None, {name: _draw(value, shapes[name]) for name, value in inputs.items()})
+
+        return run
 
     def run_nodes(
         self,
@@ -124,18 +120,10 @@ class Probe:
             graph.outputs.append(graph[-1].outputs[0])
         part = ir.Model(graph, ir_version=self.model.ir_version)
         with translated_errors("a part of the model"):
-            return self._open(part).run(None, {f"input{i}": array for i, array in enumerate(feed.values())})
+            return self._session(part).run(None, {f"input{i}": array for i, array in enumerate(feed.values())})
 
-    def _open(self, model: ir.Model) -> ort.InferenceSession:
+    def _session(self, model: ir.Model) -> ort.InferenceSession:
         return Session(validated(self.path, model), trial_options())
-
-
-def _shape(value: ir.Value, batch: int, others: _Extents) -> Shape:
-    shape = extents(value)
-    if value.dtype is None or shape is None:
-        raise Unsupported(f"the model has to be run to tell, and its input {value.name!r} has no type or rank")
-    dynamic = (others * len(shape) if isinstance(others, tuple) else others[str(value.name)])[1:]
-    return tuple(fixed if fixed >= 0 else free for fixed, free in zip(shape, (batch, *dynamic), strict=False))
 
 
 def _draw(value: ir.Value, shape: Shape) -> np.ndarray:

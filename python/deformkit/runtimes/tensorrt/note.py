@@ -10,6 +10,7 @@ class EngineNote(NamedTuple):
     precision: str | None  # that the model was converted to
     nodes: dict[str, int]  # how many of each deformkit operator
     tf32: bool = False
+    kept: str = ""  # the nodes that stayed in fp32 for fear of overflow, as `converting` packs them
 
     def as_name(self) -> str:
         return _PREFIX + json.dumps(self._asdict())
@@ -19,6 +20,6 @@ def read_note(name: str) -> EngineNote | None:
     """None for an engine that another tool has built."""
     try:
         note = json.loads(name.removeprefix(_PREFIX))
-        return EngineNote(note["precision"], dict(note["nodes"]), note.get("tf32", False))
+        return EngineNote(note["precision"], dict(note["nodes"]), note.get("tf32", False), note.get("kept", ""))
     except (KeyError, TypeError, ValueError):
         return None

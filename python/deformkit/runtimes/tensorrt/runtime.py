@@ -45,7 +45,7 @@ class EngineRuntime(Runtime):
         self.inputs, self.outputs = map(self._values, (engine.inputs, engine.outputs))
         self.description, self.custom_nodes = f"an engine of {engine.native.num_layers} layers", None
         if note := read_note(engine.native.name):
-            self.precision, self.tf32 = note.precision, note.tf32
+            self.precision, self.tf32, self.kept = note.precision, note.tf32, note.kept
             self.custom_nodes = {f"{DOMAIN}::{name}": count for name, count in note.nodes.items()}
             self.description += f", converted to {note.precision}" if note.precision else ""
 
