@@ -114,7 +114,7 @@ def named_model():
 def test_names_stay_text_on_the_terminal(command):
     path = named_model()
     for shape, status in ((f"{NAME}:2x8x6x7", 0), (f"{NAME}:2x9x6x7", 2), ("x:1", 2)):
-        output = invoke_on(command, path, shape=shape, status=status)
+        output = invoke_on(command, path, *["--verbose"] * (command == "check"), shape=shape, status=status)
         assert output.replace("\n", "").isprintable()
         assert "\nPASSED\\" not in output
         assert "[bold]a:0/$(b)" in output or (command in ("convert", "triton") and not status)
