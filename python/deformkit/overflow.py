@@ -196,7 +196,7 @@ class Trial:
             self._conversion.tried[name] = (min(finite), max(finite))
 
     def _doubt(self) -> None:
-        remark = "fp16 overflows on only one kind of generated input, so it was not kept out. Give --inputs to be sure"
+        remark = "fp16 overflows on one kind of generated input, which may be unlike your data: give --inputs"
         self._conversion.remarks += [] if remark in self._conversion.remarks else [remark]
 
     def require_sound(self, result: ModelFile) -> None:

@@ -74,7 +74,9 @@ def fuse_attention(probe: Probe, vetoes: Mapping[str, str]) -> list[Change]:
     regions, dependence = [], Dependence(model.graph)
     for region in list(find_regions([node for node in samplers if node not in refusals], refusals)):
         veto = next(filter(None, (vetoes.get(_fused_name(level.sampler)) for level in region.levels)), None)
-        if any(not dependence.sized_by_values.isdisjoint(node.outputs) for node in region.nodes()):
+        nodes = region.nodes()
+        results = (value for node in nodes for value in node.outputs)
+        if dependence.on_values.intersection(_arguments(nodes)) or dependence.sized_by_values.intersection(results):
             veto = SIZED_BY_VALUES
         if veto:
             refusals |= {level.sampler: veto for level in region.levels}
@@ -97,8 +99,8 @@ def fuse_attention(probe: Probe, vetoes: Mapping[str, str]) -> list[Change]:
     changes: list[Change] = []
     # Last first: one attention's result may be the very tensor that the next one reads.
     for fusion in reversed(fusions):
-        nodes = Nodes()
-        nodes.replace(fusion.result, _write(nodes, fusion, probe, runs))
+        new = Nodes()
+        new.replace(fusion.result, _write(new, fusion, probe, runs))
         names = list(map(name_of, fusion.samplers))
         changes.insert(0, Change("GridSample", names, "MSDeformAttn", f"points per level: {fusion.points}"))
     tidy(model)
@@ -112,12 +114,16 @@ def _fused_name(sampler: ir.Node) -> str:
     return f"{name_of(sampler)}.fused"
 
 
+def _arguments(nodes: list[ir.Node]) -> list[ir.Value]:
+    """Their shapes, axes and indices."""
+    return [value for node in nodes for value in inputs_of(node) if value not in data_inputs(node)]
+
+
 def _observe(probe: Probe, regions: list[Region]) -> list[Observation]:
     nodes = [node for region in regions for node in region.nodes()]
     data = [value for node in nodes for value in (*data_inputs(node), *node.outputs)]
-    arguments = [value for node in nodes for value in inputs_of(node) if value not in data_inputs(node)]
     return probe.observe(
-        [value for value in dict.fromkeys(arguments) if constant_of(value) is None],
+        [value for value in dict.fromkeys(_arguments(nodes)) if constant_of(value) is None],
         [value for value in dict.fromkeys(data) if not is_sequence(value)],
     )
 
@@ -154,8 +160,10 @@ class _Study:
         if [self.queries * points for points in self.points] != sizes:
             return
         for points_first in (False, True):
-            if (sums := self._weight_and_result_numbers(points_first)) is not None:
-                yield from self._fusions(points_first, *sums)
+            sums = self._weight_and_result_numbers(points_first)
+            # With an odd number of queries the wrong order can give sums too, but no layout.
+            if found := list(self._fusions(points_first, *sums) if sums else ()):
+                yield from found
                 return
 
     def _numbers(self, value: ir.Value) -> np.ndarray:
