@@ -215,15 +215,68 @@ def test_stand_in_gives_way_to_a_built_extension_and_leaves_no_finder(tmp_path, 
     assert sys.modules.pop("MultiScaleDeformableAttention").is_built is True and sys.meta_path == finders
 
 
-@each_exporter
+EDITS = {
+    "clamp": "value = value.clamp(-1e9, 1e9)",
+    "topk": "weights = weights * (weights >= weights.flatten(3).topk(min(99, weights[0, 0, 0].numel()))[0].min())",
+    "nan_to_num": "locations = locations.nan_to_num()",
+    "a cast to torch.float16": "weights = weights + (weights.half().float() - weights) / 1000",
+    "gradients": "locations = locations.detach()",
+    "not those of": "locations = 0.5 * locations + 0.5 * locations.data",
+    "are not those": "value.requires_grad and value.register_hook(lambda gradient: gradient.clamp(-100, 100))",
+    "at some sizes it computes": "value = 2 * value if value.shape[3] == 4 else value",
+    "at some sizes it also": "value = value.relu() if locations.size(1) * len(value) > 900 else value",
+    "in fp16": "value = value.clamp(-9, 9) if value.dtype == torch.float16 else value",
+    "something other": "shapes, locations, weights = shapes, locations[..., :4, :], weights[..., :4]",
+    "_local_scalar_dense": "value = value / 2 if value.sum().item() > 1e9 else value",
+    None: "assert value.shape[1] == shapes.prod(1).sum() and weights.size(1) > 0; value = value.double().float()",
+}
+
+
+@pytest.mark.parametrize(("reason", "edit"), EDITS.items())
+def test_edits_that_noise_does_not_show_are_kept(reason, edit, x):
+    namespace = {"__name__": "fork", "torch": torch, "away": AWAY}
+    signature = "def ms_deform_attn_core_pytorch(value, shapes, locations, weights)"
+    exec(f"{signature}:\n {edit}\n return away[0](value, shapes, locations, weights)", namespace)
+    model = Held(namespace["ms_deform_attn_core_pytorch"])
+    with torch.inference_mode():
+        report = accelerate(model)
+    assert [reason in site.reason for site in report.left_alone] == ([True] if reason else []), str(report)
+    assert bool(report.replaced) == (reason is None)
+    assert reason is None or samples_with_torch(model, x)
+
+
 @pytest.mark.parametrize(
-    ("model", "reason"), [(InAList(), "such as a list"), (Held(multi_scale_deformable_attn_pytorch), "edited")]
+    ("edit", "reason"),
+    [(lambda g: g, ""), (lambda g: None, "gradients"), (lambda g: g / 10, "backward pass also runs div")],
 )
-def test_known_operator_is_never_traced_into_pieces_without_a_word(model, reason, dynamo, x, tmp_path):
-    with pytest.warns(LeftAloneWarning) as caught:
-        report = export(model, x, tmp_path / "m.onnx", dynamo=dynamo, verify=False)
-    assert any(reason in str(warning.message) for warning in caught) and report.left_alone
+def test_edits_to_a_functions_backward_pass_are_kept(edit, reason):
+    class MSDeformAttnFunction(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, value, shapes, starts, locations, weights, step):
+            ctx.save_for_backward(value, shapes, starts, locations, weights)
+            return never_built.ms_deform_attn_forward(value, shapes, starts, locations, weights, step)  # noqa: F821
+
+        @staticmethod
+        def backward(ctx, gradient):
+            value, locations, weights = never_built.ms_deform_attn_backward(*ctx.saved_tensors, gradient, 64)  # noqa: F821
+            return value, None, None, edit(locations), weights, None
+
+    report = accelerate(Lambda(MSDeformAttnFunction.apply))
+    assert bool(report.replaced) == (not reason) and reason in str(report) and "never_built" not in globals()
+
+
+@each_exporter
+def test_edited_function_is_exported_as_it_is_with_a_warning(dynamo, x, tmp_path):
+    with pytest.warns(LeftAloneWarning, match="edited"):
+        export(Held(multi_scale_deformable_attn_pytorch), x, tmp_path / "m.onnx", dynamo=dynamo)
     assert operators_in(tmp_path / "m.onnx") == ["GridSample"] * 2
+
+
+def test_function_out_of_reach_is_left_to_the_fusion(x, tmp_path):
+    export(InAList(), x, tmp_path / "m.onnx")
+    deformkit.convert(tmp_path / "m.onnx", tmp_path / "fused.onnx")
+    assert operators_in(tmp_path / "fused.onnx") == ["MSDeformAttn"]
+    assert max(compare_file(InAList(), 3 * x, tmp_path / "fused.onnx").values()) < 1e-5
 
 
 class Stateful(Inherited):
@@ -309,9 +362,9 @@ def test_axis_that_could_not_be_varied_is_named(x, tmp_path):
 
 def test_fork_that_differs_only_beyond_the_proof_is_noticed_at_export(x, tmp_path):
     def ms_deform_attn_core_pytorch(value, shapes, locations, weights):
-        return AWAY[0](value, shapes, locations, weights) * (2 if value.shape[3] == 4 else 1)
+        return AWAY[0](value, shapes, locations, weights) * (2 if len(value[0]) == 14 else 1)
 
-    with pytest.warns(UnverifiedWarning, match="but not on upstream's"):
+    with pytest.raises(InputError, match="but not on upstream's"):
         export(Held(ms_deform_attn_core_pytorch), x, tmp_path / "m.onnx", dynamo=False)
 
 

@@ -1,19 +1,19 @@
 """Loads a checkpoint's weights into a model, and runs nothing that the file holds."""
 
 import re
-from collections.abc import Mapping
+import shlex
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 from zipfile import is_zipfile
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from deformkit import files
 from deformkit.errors import InputError
 
-_WRAPPER_KEYS = ("state_dict", "model_state_dict", "model", "ema", "module")
 _WRAPPER_PREFIXES = re.compile(r"^(module\.|_orig_mod\.)+")  # of DataParallel and torch.compile
 _REMEDY = "Save the weights alone, with torch.save(model.state_dict(), path)"
 
@@ -28,7 +28,7 @@ class _Ignored:
         pass
 
 
-def _read_weights(path: Path) -> Mapping[Any, Any]:
+def _read_checkpoint(path: Path) -> Mapping[Any, Any]:
     files.require(path)
     try:
         is_pickle = path.suffix != ".safetensors" and is_zipfile(path)
@@ -42,25 +42,48 @@ def _read_weights(path: Path) -> Mapping[Any, Any]:
         ) from error
     if not isinstance(state, Mapping):
         raise InputError(f"The checkpoint {path} holds no state dict. {_REMEDY}")
-    for key in _WRAPPER_KEYS:
-        if isinstance(state.get(key), Mapping):
-            state = state[key]
-    if any(isinstance(leaf, _Ignored) for leaf in pytree.tree_leaves(dict(state))):
-        raise InputError(f"{path} holds more than tensors among its weights. {_REMEDY}")
     return state
 
 
-def load_weights(model: nn.Module, path: Path) -> None:
+def _state_dicts(state: Mapping[Any, Any], key: str = "") -> Iterator[tuple[str, Mapping[Any, Any]]]:
+    """Each dict of tensors in a checkpoint, under its keys joined by dots."""
+    if any(isinstance(value, Tensor) for value in state.values()):
+        yield key, state
+    for name, value in state.items():
+        if isinstance(value, Mapping):
+            yield from _state_dicts(value, f"{key}.{name}" if key else str(name))
+
+
+def load_weights(model: nn.Module, path: Path, key: str | None = None) -> None:
+    """`key` says which weights, if the file holds several sets that fit the model."""
     expected = model.state_dict()
 
-    def current_name(key: str) -> str:
-        bare = _WRAPPER_PREFIXES.sub("", key)
+    def current_name(stored: str) -> str:
+        bare = _WRAPPER_PREFIXES.sub("", stored)
         # Early mmcv kept a layer's offset convolution beside the layer.
-        candidates = (key, key.removeprefix("module."), bare, ".conv_offset.".join(bare.rsplit("_offset.", 1)))
-        return next((name for name in candidates if name in expected), key)
+        candidates = (stored, stored.removeprefix("module."), bare, ".conv_offset.".join(bare.rsplit("_offset.", 1)))
+        return next((name for name in candidates if name in expected), stored)
 
+    found = {
+        place: {current_name(str(name)): value for name, value in state.items()}
+        for place, state in _state_dicts(_read_checkpoint(path))
+    }
+    # Averaged weights may lack the buffers, so they count as a choice even with a fraction of the names.
+    shared = {place: len(state.keys() & expected.keys()) for place, state in found.items()}
+    likely = [place for place in found if 4 * shared[place] > max(shared.values())]
+    places = likely or sorted(found, key=lambda place: len(found[place]))[-1:]
+    if not places:
+        raise InputError(f"The checkpoint {path} holds no state dict. {_REMEDY}")
+    chosen = places if key is None else [key] if key in found else [p for p in places if p.startswith(f"{key}.")]
+    if len(chosen) != 1:
+        problem = "holds several sets of weights" if chosen else f"has no weights under {key!r}"
+        options = " or ".join(f"--checkpoint-key {shlex.quote(place)}" for place in chosen or places)
+        raise InputError(f"The checkpoint {path} {problem}. Choose with {options}")
+    weights = found[chosen[0]]
+    if any(isinstance(leaf, _Ignored) for leaf in pytree.tree_leaves(weights)):
+        raise InputError(f"{path} holds more than tensors among its weights. {_REMEDY}")
     try:
-        model.load_state_dict({current_name(str(key)): value for key, value in _read_weights(path).items()})
+        model.load_state_dict(weights)
     except RuntimeError as error:
         raise InputError(
             f"The checkpoint {path} does not fit the model. Build the model with the options that it was trained "

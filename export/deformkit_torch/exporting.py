@@ -52,7 +52,7 @@ def export(model: Any, args: Any, path: files.PathLike, *, verify: Any = True, *
 
     with files.replacing(path) as draft, TemporaryDirectory(dir=draft.parent) as scratch:
         with accelerated(model) if is_eager(model) else nullcontext(Report()) as report:
-            with _exporting(model), watching(model, report) if is_eager(model) else nullcontext():
+            with _exporting(model), watching(model) if is_eager(model) else nullcontext():
                 program = _trace(model, example, Path(scratch), options)
             for line in summarise(report.left_alone):
                 warnings.warn(f"{line}. The file holds its code as traced", LeftAloneWarning, stacklevel=2)

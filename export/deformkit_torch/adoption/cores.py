@@ -16,11 +16,21 @@ from torch import Tensor
 
 from deformkit.errors import InputError
 from deformkit_torch import ops
+from deformkit_torch.adoption.tracing import Extent
 from deformkit_torch.arguments import as_pair, fixed_extent
 
 # Makes an fp32 tensor of normal noise from its extents.
 Noise = Callable[..., Tensor]
 Arguments = tuple[Any, ...]
+
+# What upstream's Python code runs, beside copies and arithmetic.
+_SAMPLERS = ("grid_sampler_2d", "cudnn_grid_sampler")
+_OPERATIONS = {
+    "DCNv4": _SAMPLERS,
+    "MSDeformAttn": _SAMPLERS,
+    "DeformConv2d": ("deform_conv2d",),
+    "MaskedConv2d": ("_local_scalar_dense", "addmm", "gt", "nonzero"),
+}
 
 
 class Unsupported(Exception):
@@ -34,6 +44,10 @@ class Core:
     replacement: Callable[..., Tensor]
     probes: Callable[[Noise], Iterator[Arguments]]
     parameters: tuple[str, ...] = ()  # that give it away under any other name
+
+    @property
+    def operations(self) -> frozenset[str]:
+        return frozenset(_OPERATIONS.get(self.op_type, ()))
 
 
 def _grouped_window(window: Sequence[Any]) -> tuple[Any, ...]:
@@ -101,40 +115,48 @@ def sampling_obstacle(method: str) -> str:
     return f"its sampling method is {method!r}, and the operator samples bilinearly"
 
 
-_LEVELS = [(9, 14), (5, 3)]
+# Levels, queries, heads and points per level. The second has more of each than most models, so a slice of them shows.
+_ATTENTION_SIZES = (([(9, 14), (5, 3)], 8, 2, 3), ([(7, 9), (6, 4), (3, 5), (2, 3), (2, 1)], 40, 8, 8))
 
 
-def _attention_tensors(noise: Noise, batch: int, *points: int) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+def _attention_tensors(noise: Noise, batch: int, levels: Any, *extents: int) -> tuple[Tensor, ...]:
     """Many of the locations lie outside their level, and the weights are not normalised."""
-    value = noise(batch, sum(height * width for height, width in _LEVELS), 2, 32)
-    shapes = torch.tensor(_LEVELS, device=value.device)
-    locations = 0.5 + noise(batch, 8, 2, *points, 2) / 2
-    return value, shapes, _level_starts(shapes), locations, noise(batch, 8, 2, *points)
+    value = 1000 * noise(batch, sum(height * width for height, width in levels), extents[1], 32)
+    shapes = torch.tensor(levels, device=value.device)
+    locations = 0.5 + noise(batch, *extents, 2) / 2
+    return value, shapes, _level_starts(shapes), locations, noise(batch, *extents)
 
 
 def _attention_function_probes(noise: Noise) -> Iterator[Arguments]:
-    yield *_attention_tensors(noise, 2, 2, 3), 64
+    for levels, queries, heads, points in _ATTENTION_SIZES:
+        yield *_attention_tensors(noise, 2, levels, queries, heads, len(levels), points), 64
 
 
 def _attention_probes(noise: Noise) -> Iterator[Arguments]:
-    value, shapes, _, *points = _attention_tensors(noise, 2, 2, 3)
-    yield value, shapes, *points
+    for value, shapes, _, *points, _ in _attention_function_probes(noise):
+        yield value, shapes, *points
+
+
+def _as_list(shapes: Tensor) -> list[tuple[int, ...]]:
+    return [tuple(map(Extent, level)) for level in shapes.tolist()]
 
 
 def _attention_module_probes(noise: Noise) -> Iterator[Arguments]:
-    value, shapes, *others = _attention_tensors(noise, 2, 2, 3)
-    # With no self, so that a forward which depends on its module's state is not replaced.
-    yield None, value, shapes, _LEVELS, *others, 64
+    for value, shapes, *others in _attention_function_probes(noise):
+        # With no self, so that a forward which depends on its module's state is not replaced.
+        yield None, value, shapes, _as_list(shapes), *others
 
 
 def _uneven_attention_probes(noise: Noise, split: bool) -> Iterator[Arguments]:
-    value, _, _, *points = _attention_tensors(noise, 2, 5)
-    levels = value.permute(0, 2, 3, 1).split([height * width for height, width in _LEVELS], 3)
-    yield levels if split else value, _LEVELS, *points, [2, 3], "default"
+    for levels, queries, heads, most in _ATTENTION_SIZES:
+        counts = [most - level % 2 for level in range(len(levels))]
+        value, shapes, _, *points = _attention_tensors(noise, 2, levels, queries, heads, sum(counts))
+        parts = value.permute(0, 2, 3, 1).split([height * width for height, width in levels], 3)
+        yield parts if split else value, _as_list(shapes), *points, counts, "default"
 
 
 def _flash_attention_probes(noise: Noise) -> Iterator[Arguments]:
-    *tensors, locations, logits = _attention_tensors(noise, 1, 2 * 4)
+    *tensors, locations, logits = _attention_tensors(noise, 1, _ATTENTION_SIZES[0][0], 8, 2, 2 * 4)
     yield *tensors, torch.cat([locations.flatten(3), logits], 3), 64, 4
 
 

@@ -1,26 +1,36 @@
-"""Decides whether one of upstream's functions may be replaced, by running both on the same inputs.
+"""Decides whether one of upstream's functions may be replaced.
 
-A name proves nothing: forks edit these functions and keep their names.
+A name proves nothing, since forks edit these functions and keep their names. Nor does agreement on noise, since a clamp
+or a top-k may not act on it. So a trace must first show that the function runs only the operations of the known one.
 """
 
-import dis
+import builtins
 import inspect
+import re
 import warnings
-from collections.abc import Callable
-from itertools import pairwise
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from itertools import count
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import Function
+from torch.utils._pytree import tree_map_only
 
 from deformkit_torch.adoption.cores import Arguments, Core, Unsupported, core_name, cores_like
-from deformkit_torch.adoption.extensions import KERNELS, StandIn
-from deformkit_torch.adoption.rebinding import rebind
+from deformkit_torch.adoption.extensions import KERNELS
+from deformkit_torch.adoption.rebinding import bound
+from deformkit_torch.adoption.tracing import ARITHMETIC, COPIES, Trace, recording
+from deformkit_torch.calling import tensors_in
 from deformkit_torch.report import LeftAloneWarning
 
 _TOLERANCE = 1e-4
 _GPU_TOLERANCE = 2e-3  # Upstream's matrix products may be in TF32.
+_LARGE = 1e6  # A gradient of this size shows any clipping.
+_HALF_CAST = {f"a cast to {torch.float16}"}
 
 
 def is_autograd_function(value: Any) -> bool:
@@ -70,34 +80,126 @@ class Replacement:
         return Replacement, (self.upstream, self.core, self.count)
 
 
-def _on_stand_ins(function: Any) -> Callable[..., Tensor]:
-    """An autograd Function's forward, with a stand-in for whatever it calls a kernel on."""
-    from unittest.mock import Mock
-
-    forward = body(function)
-    steps = pairwise(dis.get_instructions(forward))
-    extensions = {a.argval for a, b in steps if a.opname == "LOAD_GLOBAL" and b.argval in KERNELS}
-    copy = rebind(forward, {name: StandIn(name) for name in extensions}, {})
-    return lambda *args: copy(*[Mock()] * _takes_context(function), *args)
+class _Edited(Exception):
+    """Tells how a function differs from the known one."""
 
 
-def _run_upstream(replacement: Replacement, arguments: Arguments) -> Tensor:
-    arguments = tuple(item.clone() if isinstance(item, Tensor) else item for item in arguments)
+def _floats(arguments: Any) -> list[Tensor]:
+    return [tensor for tensor in tensors_in(arguments) if tensor.is_floating_point()]
+
+
+def _copied(probe: Arguments, dtype: torch.dtype = torch.float32, requires_grad: bool = False) -> Arguments:
+    def copy(tensor: Tensor) -> Tensor:
+        return tensor.to(dtype, copy=True).requires_grad_(requires_grad) if tensor.is_floating_point() else tensor
+
+    return tree_map_only(Tensor, copy, probe)
+
+
+def _untraced_kernel(name: str, /, *args: Any, **kwargs: Any) -> Any:
+    with recording(None):
+        # A backward kernel takes the inputs and then the output's gradient. Only what is done with its results matters.
+        return KERNELS[name](*args, **kwargs) if name in KERNELS else [*map(torch.clone, _floats(args)[:-1])]
+
+
+@contextmanager
+def _on_stand_ins(upstream: Any) -> Iterator[None]:
+    """For a block, an autograd Function's extension is a stand-in, so that a trace shows the Python code alone."""
+    methods = [inspect.unwrap(method) for method in (upstream.forward, upstream.backward)]
+    names = {name for method in methods for name in method.__code__.co_names}
+    kernels = [name for name in names if name in KERNELS or re.match(r"(?!_|save_for)\w+_backward", name)]
+    stand_in = SimpleNamespace(**{name: partial(_untraced_kernel, name) for name in kernels})
+    namespace = methods[0].__globals__
+    with ExitStack() as stack:
+        for name in names if kernels else ():
+            # An extension whose import failed is undefined, or None.
+            value = namespace.get(name, getattr(builtins, name, None))
+            if value is None or any(hasattr(value, kernel) for kernel in kernels):
+                stack.enter_context(bound(namespace, name, stand_in))
+        yield
+
+
+def _traced(replacement: Replacement, arguments: Arguments, trace: Trace) -> Any:
     try:
-        return replacement.original(*arguments)
-    except Exception:
-        if not is_autograd_function(replacement.upstream):
-            raise
-    # Its extension is missing, or has no kernel for this device. Edits to its Python code still show.
-    return _on_stand_ins(replacement.upstream)(*arguments)
+        with recording(trace):
+            return replacement.original(*arguments)
+    finally:  # An unknown operation counts even if it fails on these inputs.
+        _require_known(trace, COPIES | ARITHMETIC | replacement.core.operations, "it")
 
 
-def _agree(actual: Tensor, expected: Any) -> bool:
+def _require_known(trace: Trace, known: frozenset[str], subject: str) -> None:
+    if unknown := sorted(trace.operations - known):
+        raise _Edited(f"{subject} also runs {', '.join(unknown)}")
+
+
+def _differing(actual: Tensor, expected: Any) -> float:
+    """The share of the elements that differ."""
     if not isinstance(expected, Tensor) or (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
-        return False
-    return bool(
-        (actual - expected).abs().max() <= (_TOLERANCE if actual.is_cpu else _GPU_TOLERANCE) * actual.abs().max()
-    )
+        return 1.0
+    allowed = (_TOLERANCE if actual.is_cpu else _GPU_TOLERANCE) * actual.abs().max()
+    return float((~((actual - expected).abs() <= allowed)).float().mean())
+
+
+def _require_result(replacement: Replacement, probe: Arguments, result: Any) -> None:
+    if _differing(replacement.run(probe, {}), result):
+        raise _Edited(f"it computes something other than {replacement.core.op_type} on test inputs")
+
+
+def _require_no_branch(replacement: Replacement, probe: Arguments) -> None:
+    """A comparison of sizes may guard an error, or choose between two ways to the same result, and nothing else."""
+    for index in count():
+        trace = Trace(inverted=index)
+        try:
+            result = _traced(replacement, _copied(probe), trace)
+            if trace.comparisons > index:
+                _require_result(replacement, probe, result)
+        except _Edited as edit:
+            raise _Edited(f"at some sizes {edit}") from None
+        except Exception:
+            pass
+        if trace.comparisons <= index:
+            return
+
+
+@torch.enable_grad()
+def _require_gradients(replacement: Replacement, probe: Arguments) -> None:
+    def gradients(output: Tensor, arguments: Arguments) -> tuple[Tensor | None, ...]:
+        return torch.autograd.grad(output, _floats(arguments), direction, allow_unused=True)
+
+    theirs, ours = _copied(probe, requires_grad=True), _copied(probe, requires_grad=True)
+    output, trace = _traced(replacement, theirs, Trace()), Trace()
+    direction = _LARGE * output.detach().flip(-1)
+    if is_autograd_function(replacement.upstream):
+        found: tuple[Tensor | None, ...] = ()
+        with suppress(Exception), recording(trace):  # It may have no backward pass.
+            found = gradients(output, theirs)
+        _require_known(trace, COPIES, "its backward pass")
+        is_same = len({gradient is None for gradient in found}) < 2
+    elif is_same := output.requires_grad:
+        pairs = zip(gradients(replacement.run(ours, {}), ours), gradients(output, theirs), strict=True)
+        # A location's gradient jumps at a pixel's edge, where rounding decides the side.
+        is_same = all(actual is not None and _differing(actual, expected) < 0.01 for actual, expected in pairs)
+    if not is_same:
+        raise _Edited(f"its gradients are not those of {replacement.core.op_type}")
+
+
+def _require_same(replacement: Replacement, probes: list[Arguments]) -> None:
+    with ExitStack() as stack:
+        if is_function := is_autograd_function(replacement.upstream):
+            stack.enter_context(_on_stand_ins(replacement.upstream))
+        for probe in probes:
+            _require_result(replacement, probe, _traced(replacement, _copied(probe), Trace()))
+        _require_no_branch(replacement, probes[0])
+        _require_gradients(replacement, probes[0])
+        half = Trace()
+        with suppress(Exception):  # It need not take this type.
+            _traced(replacement, _copied(probes[0], torch.float16), half)
+        _require_known(half, COPIES | ARITHMETIC | replacement.core.operations | _HALF_CAST, "in fp16 it")
+    for probe in probes if is_function else ():
+        try:
+            result = replacement.original(*_copied(probe))
+        except Exception:  # Its extension is missing, or has no kernel for this device.
+            return
+        _require_result(replacement, probe, result)
 
 
 def prove(upstream: Any, device: torch.device) -> Replacement | str:
@@ -108,7 +210,13 @@ def prove(upstream: Any, device: torch.device) -> Replacement | str:
         return torch.randn(extents, generator=generator, dtype=torch.float32, device="cpu").to(device)
 
     reason = None
-    with torch.no_grad(), torch.autocast(device.type, enabled=False), warnings.catch_warnings(action="ignore"):
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.autocast(device.type, enabled=False),
+        torch.random.fork_rng([device] if device.type == "cuda" else []),
+        warnings.catch_warnings(action="ignore"),
+    ):
         for core in cores_like(body(upstream).__code__):
             probes = list(core.probes(noise))
             replacement = Replacement(upstream, core, len(probes[0]))
@@ -116,9 +224,10 @@ def prove(upstream: Any, device: torch.device) -> Replacement | str:
             if not required <= replacement.count <= len(replacement.names):
                 continue
             try:
-                if all(_agree(replacement.run(probe, {}), _run_upstream(replacement, probe)) for probe in probes):
-                    return replacement
-                reason = f"it computes something other than {core.op_type} on test inputs, so it has been edited"
+                _require_same(replacement, probes)
+                return replacement
+            except _Edited as edit:
+                reason = f"it has been edited, since {edit}"
             except Exception as error:  # Someone else's code, on inputs that it may not be meant for.
                 reason = reason or f"it could not be tested, since it raised {error!r}"
     return reason or "its parameters are not those of any version that deformkit knows"

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache, partial, wraps
+from importlib import import_module
 from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -166,17 +167,16 @@ class Rewriter:
     ) -> frozenset[Finding]:
         """For a function that imports a core as it runs, as mmaction2's does tin_shift."""
         overlays, findings = {}, frozenset[Finding]()
-        for code in nested_code(function.__code__):
-            steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
-            for level, wanted, step in zip(steps, steps[1:], steps[2:], strict=False):
-                if step.opname == "IMPORT_NAME" and IMPORTED_NAMES.intersection(wanted.argval or ()):
-                    # If the import fails, it will fail in the function too, which may well expect that.
-                    with suppress(ImportError), stand_in_extensions():
-                        module = __import__(step.argval, function.__globals__, None, wanted.argval, level.argval)
-                        overlay, found = self._rewrite(module, depth, used)
-                        findings |= found
-                        if overlay is not module:
-                            overlays[module] = overlay
+        for name in used:
+            # Of the names in a function's code, only a module's can hold a dot.
+            if "." in name:
+                # If the import fails, it will fail in the function too, which may well expect that.
+                with suppress(ImportError), stand_in_extensions():
+                    module = import_module(name)
+                    overlay, found = self._rewrite(module, depth, used)
+                    findings |= found
+                    if overlay is not module:
+                        overlays[module] = overlay
 
         def redirected(name: str, _globals: Any, *arguments: Any) -> ModuleType:
             module = __import__(name, function.__globals__, *arguments)

@@ -1,4 +1,4 @@
-"""Watches an exporter trace a model, for what reading its code could not show or change."""
+"""Keeps a model's sizes symbolic, and lets it assert on tensors, while the dynamo exporter traces it."""
 
 import dis
 import sys
@@ -13,10 +13,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from deformkit_torch.adoption.cores import core_name, cores_like
-from deformkit_torch.adoption.rebinding import Overlay, bound
+from deformkit_torch.adoption.rebinding import bound
 from deformkit_torch.adoption.rewriting import is_skipped
-from deformkit_torch.report import Report, Site
 
 _NO_EFFECT = ("TO_BOOL", "NOT_TAKEN", "EXTENDED_ARG")
 
@@ -40,41 +38,14 @@ _SYMBOLIC: dict[Any, Callable[..., Tensor]] = {torch.linspace: _symbolic_linspac
 
 
 class _Watcher(TorchFunctionMode):
-    def __init__(self, model: nn.Module, report: Report) -> None:
-        super().__init__()
-        self.paths, self.report = {id(module): path for path, module in model.named_modules()}, report
-        self.reported = {(site.module, site.function) for site in report.left_alone}
-
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        caller = sys._getframe(1)
         # Upstream's attention asserts on its level table, whose values the dynamo exporter does not have.
         is_unknown_truth = func is Tensor.__bool__ and torch.compiler.is_exporting()
-        if is_unknown_truth and (truth := _asserted_truth(caller)) is not None:
+        if is_unknown_truth and (truth := _asserted_truth(sys._getframe(1))) is not None:
             return truth
-        self._note_core(caller)
         if func in _SYMBOLIC and any(isinstance(leaf, torch.SymInt) for leaf in tree_leaves((args, kwargs))):
             func = _SYMBOLIC[func]
         return func(*args, **(kwargs or {}))
-
-    def _note_core(self, frame: FrameType | None) -> None:
-        """Reports the core that is running, if one is, under the nearest module that called it."""
-        name = None
-        while frame is not None and not frame.f_globals.get("__name__", "").startswith("deformkit_torch."):
-            code = frame.f_code
-            if name is None and cores_like(code) and not isinstance(frame.f_globals, Overlay):
-                name = core_name(code)
-            if code.co_name == "_call_impl":
-                if name is not None:
-                    self._add(frame.f_locals["self"], name)
-                return
-            frame = frame.f_back
-
-    def _add(self, module: nn.Module, name: str) -> None:
-        path = self.paths.get(id(module), "")
-        if (path, name) not in self.reported:
-            self.reported.add((path, name))
-            reason = "the model reaches it through an object that deformkit does not look into, such as a list"
-            self.report.add(Site(path, type(module).__name__, name, None, reason))
 
 
 def _symbolic_len(item: Any) -> Any:
@@ -88,12 +59,8 @@ def _symbolic_int(torch_int: Callable[[Any], Any], number: Any) -> Any:
 
 
 @contextmanager
-def watching(model: nn.Module, report: Report) -> Iterator[None]:
-    """Adds to `report` each core that runs unreplaced in a call of `model`.
-
-    Under the dynamo exporter, it also lets the model's code assert on tensors, and keeps its sizes symbolic.
-    """
-    watcher, call = _Watcher(model, report), ExitStack()
+def watching(model: nn.Module) -> Iterator[None]:
+    watcher, call = _Watcher(), ExitStack()
     files = {cls.__module__ for module in model.modules() for cls in type(module).__mro__}
     namespaces = [vars(sys.modules[name]) for name in files if name in sys.modules and not is_skipped(name)]
 
