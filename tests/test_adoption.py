@@ -309,7 +309,7 @@ def test_export_leaves_the_model_the_inputs_and_the_process_as_found(dynamo, fai
         with pytest.raises((RuntimeError, torch.onnx.OnnxExporterError)):
             export(model, x[:, :13], tmp_path / "m.onnx", dynamo=dynamo)
     else:
-        assert len(export(model, x, tmp_path / "m.onnx", dynamo=dynamo, **BATCH).verified) == 2
+        assert len(export(model, x, tmp_path / "m.onnx", dynamo=dynamo, **BATCH).verified) > 1
         assert operators_in(tmp_path / "m.onnx") == ["MSDeformAttn"] * 2
     assert state() == before
 
@@ -320,9 +320,7 @@ def test_export_leaves_the_model_the_inputs_and_the_process_as_found(dynamo, fai
 def test_frozen_dimension_is_caught_and_the_earlier_file_kept(function, x, tmp_path):
     path = tmp_path / "m.onnx"
     path.write_text("earlier")
-    with pytest.raises(
-        InputError, match=r"agrees with torch on \{'x': \(2, 14, 8\)\}, but not on \{'x': \(4, 14, 8\)\}"
-    ):
+    with pytest.raises(InputError, match="agrees with torch on x:2x14x8, but not on x:1x14x8"):
         export(Lambda(function), x, path, dynamo=False, **BATCH)
     assert list(tmp_path.iterdir()) == [path] and path.read_text() == "earlier"
     assert export(Lambda(function), x, path, dynamo=False, verify=False, **BATCH).verified == []
@@ -330,7 +328,7 @@ def test_frozen_dimension_is_caught_and_the_earlier_file_kept(function, x, tmp_p
 
 def test_branch_on_a_size_is_caught_under_the_dynamo_exporter(x, tmp_path):
     model = Lambda(lambda x: x + 1 if x.shape[0] > 1 else x - 1)
-    with pytest.raises(InputError, match=r"but not on \{'x': \(1, 14, 8\)\}"):
+    with pytest.raises(InputError, match="but not on x:1x14x8"):
         export(model, x, tmp_path / "m.onnx", verify=x[:1], **BATCH)
 
 
@@ -344,7 +342,7 @@ def test_calls_that_would_fix_a_size_keep_it_dynamic(x, tmp_path):
         rows = x.shape[1]
         return x / len(x), torch.arange(torch_int(rows)), torch.linspace(0.5, rows, rows), torch.as_tensor([(rows, 2)])
 
-    assert len(export(Lambda(forward), x, tmp_path / "m.onnx", dynamic_shapes=({0: "batch", 1: "rows"},)).verified) == 2
+    assert len(export(Lambda(forward), x, tmp_path / "m.onnx", dynamic_shapes=({0: "batch", 1: "rows"},)).verified) > 1
 
 
 def test_second_shape_keeps_within_the_bounds_given(x, tmp_path):
@@ -352,7 +350,8 @@ def test_second_shape_keeps_within_the_bounds_given(x, tmp_path):
         Lambda(lambda x: x / len(x)),
         ({0: torch.export.Dim("batch", max=3), 1: torch.export.Dim("rows", min=14, max=15)},),
     )
-    assert export(model, x, tmp_path / "m.onnx", dynamic_shapes=shapes).verified[1] == {"x": (3, 15, 8)}
+    verified = export(model, x, tmp_path / "m.onnx", dynamic_shapes=shapes).verified
+    assert [{item["x"][axis] for item in verified} for axis in (0, 1)] == [{1, 2, 3}, {14, 15}]
 
 
 def test_axis_that_could_not_be_varied_is_named(x, tmp_path):
@@ -386,7 +385,7 @@ def test_operators_that_only_we_translate(tmp_path):
 
     x = torch.randint(9, (2, 6, 3), generator=torch.Generator().manual_seed(0))
     assert (
-        len(export(Lambda(forward), x, tmp_path / "m.onnx", dynamic_shapes=({0: "batch", 1: "tokens"},)).verified) == 2
+        len(export(Lambda(forward), x, tmp_path / "m.onnx", dynamic_shapes=({0: "batch", 1: "tokens"},)).verified) > 1
     )
 
 

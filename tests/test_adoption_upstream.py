@@ -3,18 +3,19 @@
 import ast
 import copy
 import pickle
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.utils._pytree import tree_map_only
 
 import deformkit_torch
-from cases import assert_accurate, measure_errors
+from cases import CASES, assert_accurate, case_id, measure_errors
 from deformkit.errors import InputError, MachineError
 from deformkit_torch import LeftAloneWarning, accelerate, export
 from deformkit_torch.calling import tensors_in
 from deformkit_torch.verification import compare_file
-from upstream import find, installed, operators_in, seeded, vendored
+from upstream import dcnv4_by_grid_sample, find, installed, operators_in, seeded, vendored
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::DeprecationWarning",
@@ -66,7 +67,7 @@ def assert_accelerated(model, inputs, op_types, device="cpu", is_trained=False):
 
 
 def assert_exported(model, inputs, op_types, path, dynamo=True, batched=None):
-    """With a dynamic first axis on the first `batched` inputs. Export itself compares the file at two sizes."""
+    """With a dynamic first axis on the first `batched` inputs. Export itself compares the file at other sizes."""
     names = [f"input{position}" for position in range(len(inputs))]
     if dynamo:
         shapes = torch.export.ShapesCollection()
@@ -77,7 +78,7 @@ def assert_exported(model, inputs, op_types, path, dynamo=True, batched=None):
         options = {"dynamic_axes": {name: {0: "batch"} for name in names[:batched]}}
     report = export(model, inputs, path / "m.onnx", dynamo=dynamo, input_names=names, **options)
     assert operators_in(path / "m.onnx") == op_types
-    assert len(report.verified) == (1 if batched == 0 else 2)
+    assert (len(report.verified) > 1) == (batched != 0)
 
 
 def attention_inputs(width=32, components=2):
@@ -108,7 +109,7 @@ def test_mmcv_convolutions(mmcv, dynamo, tmp_path):
     axes = {"input_names": ["x"], "dynamic_axes": {"x": {0: "batch", 2: "height", 3: "width"}}}
     report = export(model, x, tmp_path / "m.onnx", dynamo=dynamo, **axes)
     assert operators_in(tmp_path / "m.onnx") == ["DeformConv2d"] * 3
-    assert report.verified == [{"x": (2, 4, 11, 10)}, {"x": (4, 4, 12, 12)}]
+    assert all(len({shapes["x"][axis] for shapes in report.verified}) > 1 for axis in (0, 2, 3))
 
 
 def test_stand_in_under_mmcv_computes_what_torchvision_does(mmcv):
@@ -234,9 +235,24 @@ def test_torchvision(way, device, tmp_path):
         assert_exported(model, inputs, ["DeformConv2d"], tmp_path, dynamo)
 
 
+@pytest.mark.parametrize(
+    "case", [c for c in CASES if c.op_type == "DCNv4" and "empty" not in c.id and "wild" not in c.id], ids=case_id
+)
+def test_dcnv4_matches_grid_sample(case):
+    assert_accurate(case.function(*case.inputs()), dcnv4_by_grid_sample(*case.inputs(), **case.attributes))
+
+
+def independent_dcnv4_forward(x, offset_mask, *settings):
+    *window, groups, _, scale, _, remove_center, _, _, softmax = settings
+    pairs = zip(window[::2], window[1::2], strict=True)
+    return dcnv4_by_grid_sample(x, offset_mask, *pairs, groups, scale, remove_center, softmax)
+
+
 @each_exporter
 def test_dcnv4_release(dynamo, tmp_path):
     with vendored("DCNv4", find("DCNv4/modules/dcnv4.py").parents[1]) as load:
+        # In the place of the stand-in, which would have our kernel compared with itself.
+        load("functions.dcnv4_func").ext = SimpleNamespace(dcnv4_forward=independent_dcnv4_forward)
         settings = {"group": 2, "offset_scale": 0.5, "dw_kernel_size": 3, "center_feature_scale": True}
         module = load("").DCNv4(32, remove_center=True, **settings)
         assert type(module).__module__ == "DCNv4.modules.dcnv4"
@@ -246,7 +262,7 @@ def test_dcnv4_release(dynamo, tmp_path):
         axes = {"input_names": ["x"], "dynamic_axes": {"x": {0: "batch", 1: "height", 2: "width"}}}
         shapes = {"dynamic_shapes": ((axes["dynamic_axes"]["x"],),)}
         report = export(model, x, tmp_path / "m.onnx", dynamo=dynamo, **(shapes if dynamo else axes))
-        assert operators_in(tmp_path / "m.onnx") == ["DCNv4"] and len(report.verified) == 2
+        assert operators_in(tmp_path / "m.onnx") == ["DCNv4"] and len(report.verified) > 1
 
 
 def test_flash_attention_function_of_the_dcnv4_release(tmp_path):

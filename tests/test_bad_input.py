@@ -183,12 +183,12 @@ def test_export_spares_its_own_sources():
             deformkit.export("net.py:Wide", output, {"input": "1x3x9x9"}, "weights.pt")
 
 
-def test_export_keeps_the_earlier_file_until_the_shapes_are_noted(monkeypatch):
+def test_export_keeps_the_earlier_file_until_the_new_one_is_whole(monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
     earlier = Path("m.onnx").read_bytes()
-    monkeypatch.setattr("deformkit.commands.export.note_shapes", interrupt)
+    monkeypatch.setattr("deformkit.commands.export.describe", interrupt)
     with pytest.raises(KeyboardInterrupt):
         deformkit.export("net.py:Wide", "m.onnx", {"input": "1x3x9x9"})
     assert Path("m.onnx").read_bytes() == earlier

@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import onnx
 import pytest
 from typer.testing import CliRunner
 
@@ -37,9 +38,9 @@ def test_inspect_says_what_convert_would_do_and_writes_nothing(tmp_path):
 
 
 def test_inspect_lists_the_shapes_noted_at_export():
-    from deformkit.commands.export import note_shapes
-
-    note_shapes("ours.onnx", *deformkit.shapes.as_profiles({"x": "1x8x6x6,2x8x9x12,3x8x20x24"}))
+    model = onnx.load("ours.onnx")
+    model.metadata_props.add(key=deformkit.shapes.METADATA_KEY, value='{"x": "1x8x6x6,2x8x9x12,3x8x20x24"}')
+    onnx.save(model, "ours.onnx")
     assert "Profiles:\n  x:1x8x6x6,2x8x9x12,3x8x20x24" in invoke("inspect ours.onnx")
 
 

@@ -90,6 +90,20 @@ def test_checkpoint_forms(wrap):
     torch.testing.assert_close(dict(load_model("user_models:Head", "weights.pt").state_dict()), weights, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize(("other", "key"), [("ema", "ema"), ("ema_state_dict", "ema_state_dict.module"), ("t", "t")])
+def test_checkpoint_with_two_sets_of_weights_needs_a_key(other, key):
+    raw, averaged = trained_weights(), trained_weights()
+    optimizer = {"state": {0: {"exp_avg": torch.ones(2)}}}
+    torch.save({"model": raw, other: {"module": averaged, "updates": 9}, "optimizer": optimizer}, "both.pt")
+    for wrong, problem in ((None, "several sets"), ("emma", "no weights under 'emma'")):
+        with pytest.raises(InputError, match=rf"{problem}.*-key model or --checkpoint-key {other}\.module$"):
+            load_model("user_models:Head", "both.pt", wrong)
+    for chosen, weights in (("model", raw), (key, averaged)):
+        assert torch.equal(load_model("user_models:Head", "both.pt", chosen).conv2.weight, weights["conv2.weight"])
+    with pytest.raises(InputError, match="Name that file"):
+        load_model("user_models:Head", None, key)
+
+
 def test_safetensors_checkpoint():
     weights = trained_weights()
     pytest.importorskip("safetensors.torch").save_file(weights, "weights.safetensors")

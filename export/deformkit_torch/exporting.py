@@ -1,24 +1,26 @@
 """Export to ONNX, through either of torch's exporters."""
 
 import inspect
+import json
 import logging
-import sys
+import math
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import nn
 from torch.export import Dim
 
-from deformkit import files
+from deformkit import files, progress
 from deformkit.errors import InputError
+from deformkit.shapes import METADATA_KEY, MULTIPLES_KEY, Profile, Shape, as_multiples, require_multiples
 from deformkit_torch.adoption.accelerating import accelerated
 from deformkit_torch.adoption.watching import watching
-from deformkit_torch.calling import Call, evaluating, is_eager
+from deformkit_torch.calling import Call, evaluating, is_eager, tensors_in
 from deformkit_torch.registration import in_deformkit_export
 from deformkit_torch.report import LeftAloneWarning, Report, summarise
 
@@ -27,20 +29,38 @@ if TYPE_CHECKING:
 
 # The default of the dynamo exporter, and the newest that the TorchScript one knows.
 DEFAULT_OPSET = 20
+_Requests = dict[tuple[str, int], Any]  # what `dynamic_shapes` says, by input and axis
 
 
-def export(model: Any, args: Any, path: files.PathLike, *, verify: Any = True, **torch_onnx_options: Any) -> Report:
+class StatedRange(NamedTuple):
+    """For `verify`: the shapes that the file is for, which it notes, and what makes the model's inputs for them."""
+
+    profile: Profile
+    call_at: Callable[[dict[str, Shape]], Call]
+
+
+def export(
+    model: Any,
+    args: Any,
+    path: files.PathLike,
+    *,
+    verify: Any = True,
+    multiple_of: Mapping[str, Any] | None = None,
+    **torch_onnx_options: Any,
+) -> Report:
     """Exports `model`, in eval mode, to a file that stock onnxruntime runs and that `deformkit build` takes.
 
     Upstream's operators become deformkit's nodes, as the returned report tells, and the model is left as it was. The
-    file is then compared with torch on `args`, and at a second size of its dynamic axes. `verify` may give the
-    arguments for that second run, in the form of `args`, or be False.
+    file is then compared with torch on `args`, and across the range of its dynamic axes. `verify` may give the
+    arguments of one run to make in place of those, in the form of `args`, or be False. `multiple_of`, such as
+    {"x": "1x1x8x8"}, limits an input's extents to multiples, and deformkit refuses others when it runs the file.
 
     The options are those of `torch.onnx.export`. The weights go into the file unless they are too large for it, or
     `external_data=True` asks for a `.data` file beside it. A failure leaves an earlier file at `path` as it was.
     """
     # Imported here, since running a model needs none of ONNX's libraries.
     from deformkit.onnx_graph.bodies import MINIMUM_OPSET, attach_function_bodies
+    from deformkit_torch.conditions import traced_conditions
     from deformkit_torch.verification import Verifier
 
     options: dict[str, Any] = {"verbose": False, "opset_version": DEFAULT_OPSET}
@@ -48,12 +68,22 @@ def export(model: Any, args: Any, path: files.PathLike, *, verify: Any = True, *
     if options["opset_version"] < MINIMUM_OPSET:
         raise InputError(f"opset_version must be {MINIMUM_OPSET} or later, but is {options['opset_version']}")
     external_data = options.pop("external_data", False)
-    example = Call.of(model, args, options.pop("kwargs", {}))
+    example, multiples = Call.of(model, args, options.pop("kwargs", {})), as_multiples(multiple_of)
 
     with files.replacing(path) as draft, TemporaryDirectory(dir=draft.parent) as scratch:
         with accelerated(model) if is_eager(model) else nullcontext(Report()) as report:
-            with _exporting(model), watching(model) if is_eager(model) else nullcontext():
-                program = _trace(model, example, Path(scratch), options)
+            with (
+                progress.step("Tracing the model"),
+                _exporting(model),
+                watching(model) if is_eager(model) else nullcontext(),
+            ):
+                program, requests = _trace(model, example, Path(scratch), options)
+            multiples = _whole_multiples(multiples, program.model.graph.inputs, example, requests)
+            names = [str(value.name) for value in program.model.graph.inputs]
+            stated = verify.profile if isinstance(verify, StatedRange) else {}
+            profile = {name: stated[name] for name in names if name in stated}
+            notes = {MULTIPLES_KEY: multiples, METADATA_KEY: profile}
+            program.model.metadata_props.update({key: json.dumps(note) for key, note in notes.items() if note})
             for line in summarise(report.left_alone):
                 warnings.warn(f"{line}. The file holds its code as traced", LeftAloneWarning, stacklevel=2)
             # Only now, since the exporter's optimiser would inline them.
@@ -66,20 +96,53 @@ def export(model: Any, args: Any, path: files.PathLike, *, verify: Any = True, *
             verifier = None
             if verify is not False and isinstance(model, nn.Module) and saving["include_initializers"]:
                 verifier = Verifier(draft, model, example, options.get("input_names", ()))
-                report.verified = verifier.verify(_second_calls(model, verify), _extent_bounds(program))
-        if verifier and report.replaced and report.verified:
+                report.verified = verifier.verified
+                if not verifier.compare_example():
+                    return report
+                if isinstance(verify, StatedRange):
+                    verifier.compare_range(profile, multiples, traced_conditions(program), verify.call_at)
+                elif verify is True:
+                    bounds = {axis: _bounds(wish) for axis, wish in requests.items()}
+                    profile = verifier.file.ranges(bounds, multiples)
+                    verifier.compare_range(
+                        profile, multiples, traced_conditions(program), verifier.file.resized_example
+                    )
+                else:
+                    verifier.compare_call(Call.of(model, verify))
+        if verifier and report.replaced:
             verifier.compare_with_upstream()
     return report
 
 
-def _second_calls(model: nn.Module, verify: Any) -> Iterable[Call] | None:
-    """An iterator offers several, to be tried in turn."""
-    if verify is True:
-        return None
-    return (Call.of(model, args) for args in (verify if isinstance(verify, Iterator) else [verify]))
+def _bounds(wish: Any) -> tuple[int | None, int | None]:
+    """The min and max of a Dim, if it has them."""
+    low, high = (getattr(wish, end, None) for end in ("min", "max"))
+    return low if isinstance(low, int) else None, high if isinstance(high, int) else None
 
 
-def _trace(model: Any, example: Call, scratch: Path, options: dict[str, Any]) -> "torch.onnx.ONNXProgram":
+def _whole_multiples(
+    given: Mapping[str, Shape], inputs: Sequence["ir.Value"], example: Call, requests: _Requests
+) -> dict[str, Shape]:
+    """Checks `multiple_of`, and adds what a Dim such as 8 * Dim("h") says."""
+    ranks = {str(value.name): len(value.shape or ()) for value in inputs}
+    for name, factors in given.items():
+        if ranks.get(name) != len(factors):
+            listed = ", ".join(f"{name!r} has {rank}" for name, rank in ranks.items())
+            raise InputError(f"Give the multiples of an input as one number for each axis. Not {name!r}: {listed}")
+    multiples = {name: list(factors) for name, factors in given.items()}
+    for (name, axis), wish in requests.items():
+        if hasattr(wish, "fn") and (factor := math.gcd(wish.fn(1), wish.fn(2))) > 1:
+            own = multiples.setdefault(name, [1] * ranks[name])
+            own[axis] = math.lcm(own[axis], factor)
+    result = {name: tuple(factors) for name, factors in multiples.items()}
+    if len(tensors := tensors_in(example)) == len(ranks):
+        require_multiples({name: tuple(tensor.shape) for name, tensor in zip(ranks, tensors, strict=True)}, result)
+    return result
+
+
+def _trace(
+    model: Any, example: Call, scratch: Path, options: dict[str, Any]
+) -> tuple["torch.onnx.ONNXProgram", _Requests]:
     # Copies, since the model may write to its inputs.
     args, kwargs = example.map(torch.clone)
     if kwargs:
@@ -87,23 +150,10 @@ def _trace(model: Any, example: Call, scratch: Path, options: dict[str, Any]) ->
     elif args and isinstance(args[-1], dict):
         args = (*args, {})  # or it would be taken for keywords
     if options.get("dynamo", True) or isinstance(model, torch.export.ExportedProgram):
-        return _export_with_dynamo(model, args, options)
-    return _export_with_torchscript(model, args, scratch / "traced.onnx", options)
-
-
-def _extent_bounds(program: "torch.onnx.ONNXProgram") -> dict[tuple[str, int], range]:
-    """The bounds that the dynamo exporter was given, or found, by input and axis."""
-    if (exported := program.exported_program) is None:
-        return {}
-    examples = {node.name: node.meta.get("val") for node in exported.graph.find_nodes(op="placeholder")}
-    tensors = [x for name in exported.graph_signature.user_inputs if isinstance(x := examples.get(name), torch.Tensor)]
-    ranges: dict[tuple[str, int], range] = {}
-    for value, tensor in zip(program.model.graph.inputs, tensors, strict=False):
-        for axis, extent in enumerate(tensor.shape):
-            bounds = None if isinstance(extent, int) else exported.range_constraints.get(extent.node.expr)
-            if bounds is not None:
-                ranges[str(value.name), axis] = range(int(bounds.lower), int(min(bounds.upper + 1, sys.maxsize)))
-    return ranges
+        program = _export_with_dynamo(model, args, options)
+        inputs = program.model.graph.inputs
+        return program, _dynamic_axes(inputs, model, args, options) if isinstance(model, nn.Module) else {}
+    return _export_with_torchscript(model, args, scratch / "traced.onnx", options), {}
 
 
 @contextmanager
@@ -163,30 +213,31 @@ def _export_with_dynamo(model: Any, args: tuple[Any, ...], options: dict[str, An
             raise error.__cause__ from None
         raise
     assert program is not None
-    if isinstance(model, nn.Module):
-        _require_dynamic_axes(program.model.graph.inputs, model, args, options)
     return program
 
 
-def _require_dynamic_axes(
+def _dynamic_axes(
     inputs: Sequence["ir.Value"], model: nn.Module, args: tuple[Any, ...], options: dict[str, Any]
-) -> None:
-    """When a model's code fixes an axis that should be dynamic, the exporter tries again with it fixed, silently."""
+) -> _Requests:
+    """What was asked of each axis. If the model's code fixes one, the exporter tries again with it fixed, silently."""
     if "dynamic_shapes" in options:
         requests = list(_requests_by_tensor(model, args, options.get("kwargs", {}), options["dynamic_shapes"]))
     else:
         by_name = options.get("dynamic_axes", {})
         requests = [dict.fromkeys(by_name.get(value.name) or (), Dim.DYNAMIC) for value in inputs]
     if len(requests) != len(inputs):
-        return  # Some arguments are of a kind that only torch can take apart.
+        return {}  # Some arguments are of a kind that only torch can take apart.
+    wishes: _Requests = {}
     for value, request in zip(inputs, requests, strict=True):
         for axis, wish in request.items() if isinstance(request, Mapping) else enumerate(request or ()):
+            wishes[str(value.name), axis] = wish
             must_vary = isinstance(wish, (str, Dim)) or wish == Dim.DYNAMIC
             if must_vary and value.shape is not None and isinstance(value.shape[axis], int):
                 raise InputError(
                     f"Axis {axis} of input {value.name!r} should be dynamic, but the model's code fixes it at "
                     f"{value.shape[axis]}. Export that axis as fixed, or run with TORCH_LOGS=dynamic to find the line"
                 )
+    return wishes
 
 
 def _requests_by_tensor(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], shapes: Any) -> Iterator[Any]:

@@ -5,10 +5,11 @@ import math
 import re
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from importlib import import_module
 from importlib.util import module_from_spec, spec_from_file_location
+from itertools import chain, repeat
 from operator import attrgetter
 from pathlib import Path
 from types import ModuleType
@@ -17,31 +18,35 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from deformkit.errors import DeformkitError, InputError, MachineError, TooLarge
+from deformkit import progress
+from deformkit.errors import DeformkitError, InputError, MachineError
 from deformkit.files import PathLike
+from deformkit.shapes import Shape, as_multiples, as_profiles, require_profile_multiples, shapes_at
 from deformkit_torch.adoption.accelerating import accelerated
 from deformkit_torch.adoption.extensions import stand_in_extensions
 from deformkit_torch.calling import Call, named_tensors
 from deformkit_torch.checkpoints import load_weights
-from deformkit_torch.exporting import export
+from deformkit_torch.exporting import StatedRange, export
 from deformkit_torch.report import Report
 
-Shape = tuple[int, ...]
-ShapeRanges = Mapping[str, tuple[Shape, Shape, Shape]]
+ShapeRanges = Mapping[str, Any]  # a SHAPE string, one shape, or the minimum, best and maximum
 
 _LIBRARY_FILE = re.compile(r"^<|/(lib/python[\d.]+|lib/python3|deformkit(_torch)?|torch)/")
 _PROCESSOR_INTEGERS = ("pixel_mask", "input_ids", "attention_mask", "token_type_ids")
 _ANNOTATED_TYPES = {"LongTensor": torch.int64, "IntTensor": torch.int32, "BoolTensor": torch.bool}
 
 
-def load_model(source: str, checkpoint: PathLike | None = None) -> nn.Module:
+def load_model(source: str, checkpoint: PathLike | None = None, checkpoint_key: str | None = None) -> nn.Module:
     """The model that `source` names, in eval mode and with the checkpoint's weights if there is one.
 
     `source` is MODULE:FACTORY or FILE.py:FACTORY, where FACTORY takes no arguments, or hf:NAME_OR_DIR.
     """
-    model = _from_transformers(source.removeprefix("hf:")) if source.startswith("hf:") else _from_factory(source)
-    if checkpoint is not None:
-        load_weights(model, Path(checkpoint))
+    if checkpoint is None and checkpoint_key is not None:
+        raise InputError("--checkpoint-key chooses among the weights in a file. Name that file with --checkpoint")
+    with progress.step("Loading the model"):
+        model = _from_transformers(source.removeprefix("hf:")) if source.startswith("hf:") else _from_factory(source)
+        if checkpoint is not None:
+            load_weights(model, Path(checkpoint), checkpoint_key)
     model.eval()  # mmdetection's backbones return None from it.
     return model
 
@@ -52,10 +57,14 @@ def _from_transformers(name: str) -> nn.Module:
     except ImportError:
         raise MachineError("An hf: model needs transformers. Install it with `pip install transformers`") from None
     try:
-        architectures = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False).architectures
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        architectures = config.architectures
+        # With dynamic sizes, torch's exporter fails on Swin's call of scaled_dot_product_attention.
+        has_swin = any("swin" in getattr(part, "model_type", "") for part in (config, *vars(config).values()))
+        options = {"dtype": torch.float32} | ({"attn_implementation": "eager"} if has_swin else {})
         model_class = getattr(transformers, architectures[0]) if architectures else transformers.AutoModel
         model, report = model_class.from_pretrained(
-            name, dtype=torch.float32, output_loading_info=True, trust_remote_code=False, weights_only=True
+            name, output_loading_info=True, trust_remote_code=False, weights_only=True, **options
         )
     except Exception as error:  # Each format of weights fails in its own way.
         raise InputError(f"transformers can't load {name!r}. Check the name, or fetch it again: {error}") from error
@@ -166,53 +175,53 @@ def _keep_predictions(_model: nn.Module, _args: Any, outputs: Any) -> Any:
     return outputs
 
 
-def _traced_extent(low: int, best: int, high: int) -> int:
+def _traced_extent(low: int, best: int, high: int, factor: int) -> int:
     # A dynamic axis is traced at 2 or more, since torch takes an extent of 1 for one that broadcasts.
-    return best if low == high else max(best, min(high, 2))
-
-
-def _other_extent(low: int, best: int, high: int) -> int:
-    return high if low == _traced_extent(low, best, high) else low
+    return best if low == high else max(best, min(high, max(2, factor)))
 
 
 def _fp32_size(shapes: Mapping[str, Shape]) -> int:
     return sum(map(math.prod, shapes.values())) * torch.float32.itemsize
 
 
-def export_for_shapes(model: nn.Module, path: PathLike, shapes: ShapeRanges) -> Report:
-    """Exports a model in eval mode, given the minimum, best and maximum shape of each of its named inputs."""
+def export_for_shapes(
+    model: nn.Module, path: PathLike, shapes: ShapeRanges, multiple_of: Mapping[str, Any] | None = None
+) -> Report:
+    """Exports a model in eval mode, given the shape, or the minimum, best and maximum, of each of its named inputs.
+
+    The file notes the shapes. `multiple_of` is as for `export`.
+    """
     # Imported here, since running a model needs none of ONNX's libraries.
     from deformkit.memory import ANY_GPU, host_limit
     from deformkit_torch.memory import require_room
 
-    ranges = {name: list(zip(*shapes[name], strict=True)) for name in _argument_order(model, shapes)}
-    dynamic_shapes = {
-        name: {axis: f"{name}_{axis}" for axis, (low, _, high) in enumerate(axes) if low != high}
-        for name, axes in ranges.items()
-    }
+    given, multiples = next(iter(as_profiles(shapes)), {}), as_multiples(multiple_of)
+    profile = {name: given[name] for name in _argument_order(model, given)}
+    require_profile_multiples([profile], multiples)
+    traced, dynamic_shapes = {}, {}
+    for name, extents in profile.items():
+        axes = list(zip(*extents, chain(multiples.get(name, ()), repeat(1)), strict=False))
+        traced[name] = tuple(_traced_extent(*axis) for axis in axes)
+        dynamic_shapes[name] = {axis: f"{name}_{axis}" for axis, (low, _, high, _) in enumerate(axes) if low != high}
 
-    def inputs_at(choose: Callable[[int, int, int], int]) -> dict[str, Tensor]:
-        chosen = {name: tuple(choose(*axis) for axis in axes) for name, axes in ranges.items()}
+    def call_at(chosen: dict[str, Shape]) -> Call:
         host_limit().require(_fp32_size(chosen), "the inputs", chosen)
         inputs = _example_inputs(model, chosen)
         require_room(model, inputs)
-        return inputs
+        return Call((), inputs)
 
-    def others() -> Iterator[tuple[dict[str, Tensor]]]:
-        for choose in (_other_extent, min, max) if any(dynamic_shapes.values()) else ():
-            with suppress(TooLarge):  # the maximum is for a GPU
-                yield (inputs_at(choose),)
-
-    maximum = {name: shapes[name][2] for name in ranges}
+    maximum = shapes_at(profile, "maximum")
     ANY_GPU.require(_fp32_size(maximum), "the inputs", maximum)
     with model.register_forward_hook(_keep_predictions):
         with accelerated(model):
-            inputs = inputs_at(_traced_extent)
-            given = ", ".join(f"{name} {list(tensor.shape)}" for name, tensor in inputs.items())
-            with _users_code(f"The model does not run on {given}"):
-                names = {"input_names": list(inputs), "output_names": list(named_tensors(Call((), inputs).run(model)))}
+            inputs = call_at(traced).kwargs
+            listed = ", ".join(f"{name} {list(shape)}" for name, shape in traced.items())
+            with progress.step("Running the model"), _users_code(f"The model does not run on {listed}"):
+                outputs = list(named_tensors(Call((), inputs).run(model)))
+        options = {"input_names": list(inputs), "output_names": outputs, "dynamic_shapes": dynamic_shapes}
         try:
-            return export(model, (), path, verify=others(), kwargs=inputs, dynamic_shapes=dynamic_shapes, **names)
+            stated = StatedRange(profile, call_at)
+            return export(model, (), path, verify=stated, multiple_of=multiples, kwargs=inputs, **options)
         except torch.onnx.OnnxExporterError as error:
             raise InputError(f"torch can't export the model: {error.__cause__ or error}") from error
 

@@ -4,6 +4,8 @@ from collections import defaultdict
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+_SHOWN = 3  # of the verified shapes
+
 
 class LeftAloneWarning(UserWarning):
     """An operator that deformkit knows runs, or is exported, as upstream wrote it."""
@@ -44,9 +46,11 @@ class Report:
 
     def __str__(self) -> str:
         lines = summarise([*self.replaced, *self.left_alone]) or ["Found none of upstream's operators to replace"]
-        for shapes in self.verified:
-            listed = ", ".join(f"{name} {list(shape)}" for name, shape in shapes.items())
-            lines.append(f"The file agrees with torch on {listed}")
+        if self.verified:
+            listed = [", ".join(f"{name} {list(shape)}" for name, shape in item.items()) for item in self.verified]
+            others = f", and on {len(listed) - _SHOWN} more" if listed[_SHOWN:] else ""
+            lines += [f"The file agrees with torch on {text}" for text in listed[:_SHOWN]]
+            lines[-1] += others
         return "\n".join(lines)
 
 

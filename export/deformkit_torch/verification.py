@@ -1,12 +1,11 @@
-"""Compares an exported file with torch, at a second input shape if it has dynamic axes.
+"""Compares an exported file with torch, at other input shapes too if it has dynamic axes.
 
 A tracer turns whatever it can't follow into a constant, and the file is then right for the example's shape alone.
 """
 
-import math
-import sys
+import shlex
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -17,6 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from deformkit import progress
 from deformkit.checking.choices import Choice
 from deformkit.checking.compare import Outcome, compare, model_tolerance
 from deformkit.checking.reference import Kernels, dtypes_in
@@ -24,16 +24,15 @@ from deformkit.checking.report import Status
 from deformkit.errors import DeformkitError, InputError
 from deformkit.files import PathLike
 from deformkit.model_file import ModelFile, load_model
+from deformkit.shapes import Profile, Shape, ShapeRange, format_shape, format_shapes
 from deformkit_torch.calling import Call, named_tensors, tensors_in
+from deformkit_torch.conditions import Condition
 from deformkit_torch.report import UnverifiedWarning
+from deformkit_torch.sizes import Shapes, Sizes
 
-Shapes = dict[str, tuple[int, ...]]
-Bounds = Mapping[tuple[str, int], range]  # by input and axis
+Bounds = Mapping[tuple[str, int], tuple[int | None, int | None]]  # by input and axis
 _Arrays = Mapping[str, np.ndarray]
 
-# Models often need extents that are multiples of their largest stride.
-_LARGEST_STEP = 32
-_ANY_EXTENT = range(sys.maxsize)
 _RANDOM_OPERATORS = ("Bernoulli", "Multinomial", "Random")
 
 
@@ -146,51 +145,31 @@ class _OpenFile:
             if not (self.is_random and actual[name].shape == wanted.shape)
         }
 
-    def dynamic_axes(self) -> dict[int, dict[int, int]]:
-        """For each input, by its position among the tensors, the example's extent on each dynamic axis."""
-        tensors = tensors_in(self.example)
-        return {
-            position: {
-                axis: tensors[position].shape[axis]
-                for axis, extent in enumerate(self.inputs[name].shape or ())
-                if not isinstance(extent, int)
-            }
-            for name, position in self.positions.items()
-        }
+    def resized_example(self, shapes: Shapes) -> Call:
+        positions, by_position = count(), {self.positions[name]: shape for name, shape in shapes.items()}
+        return self.example.map(lambda tensor: _resized(tensor, by_position.get(next(positions), ())))
 
-    def other_calls(self, bounds: Bounds) -> Iterator[Call]:
-        """The example at other sizes, those that change the most axes first. Equal extents stay equal."""
-        axes = self.dynamic_axes()
-        allowed = {extent: _ANY_EXTENT for extents in axes.values() for extent in extents.values()}
-        for name, position in self.positions.items():
-            for axis, extent in axes[position].items():
-                known, given = allowed[extent], bounds.get((name, axis), _ANY_EXTENT)
-                allowed[extent] = range(max(known.start, given.start), min(known.stop, given.stop))
-
-        def nearby(extent: int) -> int:
-            step = math.gcd(extent, _LARGEST_STEP)
-            sizes = (extent + step, extent - step, extent + 1, extent - 1)
-            return next((size for size in sizes if size > 1 and size in allowed[extent]), extent)
-
-        plans = [{extent: nearby(extent) for extent in allowed}]
-        plans += [{extent: 2 * extent for extent in allowed if 2 * extent in allowed[extent]}]
-        plans += [{extent: nearby(extent)} for extent in sorted(allowed)]
-        for number, plan in enumerate(plans):
-            if plan and plan not in plans[:number]:
-                yield self._resized_example(axes, plan)
-
-    def _resized_example(self, axes: Mapping[int, Mapping[int, int]], plan: Mapping[int, int]) -> Call:
-        positions = count()
-        return self.example.map(lambda tensor: _resized(tensor, axes.get(next(positions), {}), plan))
+    def ranges(self, bounds: Bounds, multiples: Mapping[str, Shape]) -> Profile:
+        """Where no bound was given, a dynamic axis runs from half of the example's extent to twice that."""
+        profile = {}
+        for name, shape in self.shapes(self.example).items():
+            axes = []
+            for axis, (extent, declared) in enumerate(zip(shape, self.inputs[name].shape or shape, strict=True)):
+                low, high = bounds.get((name, axis), (None, None))
+                low, high = low or (extent + 1) // 2, high or 2 * extent
+                factor = multiples[name][axis] if name in multiples else 1
+                ends = -(-low // factor) * factor, high // factor * factor
+                axes.append((extent,) * 3 if isinstance(declared, int) or not extent else (ends[0], extent, ends[1]))
+            profile[name] = ShapeRange(*(tuple(extents[point] for extents in axes) for point in range(3)))
+        return profile
 
 
-def _resized(tensor: Tensor, axes: Mapping[int, int], plan: Mapping[int, int]) -> Tensor:
+def _resized(tensor: Tensor, shape: Shape) -> Tensor:
     """Made of the tensor's own slices, so that masks and indices stay valid."""
-    for axis, extent in axes.items():
-        if extent and extent in plan:
-            drawn = torch.randint(extent, (plan[extent],), generator=torch.Generator().manual_seed(0))
-            kept = torch.cat([torch.arange(extent), drawn])[: plan[extent]]
-            tensor = tensor.index_select(axis, kept.to(tensor.device))
+    for axis, (extent, wanted) in enumerate(zip(tensor.shape, shape, strict=False)):
+        if extent != wanted:
+            drawn = torch.randint(extent, (wanted,), generator=torch.Generator().manual_seed(0))
+            tensor = tensor.index_select(axis, torch.cat([torch.arange(extent), drawn])[:wanted].to(tensor.device))
     return tensor
 
 
@@ -199,72 +178,112 @@ def _warn(message: str) -> None:
 
 
 class Verifier:
+    """Its methods raise InputError if the file differs from the model."""
+
     def __init__(self, path: Path, model: nn.Module, example: Call, input_names: Sequence[str]) -> None:
         self.path, self.model, self.example, self.input_names = path, model, example, input_names
+        self.verified: list[Shapes] = []  # where the two agreed
+        self.faults: list[str] = []
+        self.refusal: Exception | None = None
 
-    def verify(self, others: Iterable[Call] | None, bounds: Bounds) -> list[Shapes]:
-        """Raises InputError if the file differs from the model, and returns the input shapes at which they agreed.
-
-        The first of `others` that the model takes is used. With None, they are made up within `bounds`.
-        """
+    def compare_example(self) -> bool:
+        """Whether the two can be compared at all."""
         try:
             self.file = _OpenFile(load_model(self.path), self.model, self.example, self.input_names)
-            self._compare_example()
+            # Tracing runs no kernel, so it may pass where a real run does not.
+            if self._agrees(lambda: self.example) is None:
+                raise _NotComparable(f"the model does not run on the example inputs: {self.refusal}")
         except _NotComparable as obstacle:
             _warn(f"was not compared with torch: {obstacle}")
-            return []
-        traced, axes = self.file.shapes(self.example), self.file.dynamic_axes()
-        second, refusal = self._compare_another(self.file.other_calls(bounds) if others is None else others)
-        unvaried = [
-            f"axis {axis} of {name!r}"
-            for name, position in self.file.positions.items()
-            for axis in axes[position]
-            if (second or traced)[name][axis] == traced[name][axis]
+            return False
+        if self.faults:
+            raise InputError(f"The exported file differs from torch on the example, {self.faults[0]}. It was not kept")
+        return True
+
+    def compare_call(self, call: Call) -> None:
+        if (agrees := self._agrees(lambda: call)) is False:
+            raise self._frozen(None)
+        traced = self.verified[0]
+        other = self.file.shapes(call) if agrees else traced
+        dynamic = [
+            (name, axis)
+            for name, value in self.file.inputs.items()
+            for axis, extent in enumerate(value.shape or ())
+            if not isinstance(extent, int)
         ]
-        if unvaried or (refusal and not second):
-            cause = f" The model refused other inputs: {refusal}." if refusal else ""
+        self._warn_of([(name, axis) for name, axis in dynamic if other[name][axis] == traced[name][axis]])
+
+    def compare_range(
+        self,
+        profile: Profile,
+        multiples: Mapping[str, Shape],
+        conditions: Sequence[Condition] | None,
+        call_at: Callable[[Shapes], Call],
+    ) -> None:
+        sizes = Sizes(self.verified[0], profile, multiples, conditions)
+        sizes.explore(lambda shapes: self._agrees(lambda: call_at(shapes)))
+        if self.faults:
+            raise self._frozen(sizes.limits())
+        self._warn_of(sizes.unvaried())
+
+    def _agrees(self, make_call: Callable[[], Call]) -> bool | None:
+        """None if the model refuses the call."""
+        try:
+            call = make_call()
+            shapes = self.file.shapes(call)
+            with progress.step(f"Running torch on {format_shapes(shapes)}"):
+                expected = _run(self.model, call)
+        except Exception as error:  # Which sizes go together is known only to the model.
+            self.refusal = self.refusal or error
+            return None
+        with progress.step(f"Running the file on {format_shapes(shapes)}"):
+            fault = self.file.fault(call, expected)
+        if fault:
+            self.faults.append(f"{format_shapes(shapes)}: {fault}")
+        else:
+            self.verified.append(shapes)
+        return not fault
+
+    def _frozen(self, limits: tuple[Profile, Mapping[str, Shape]] | None) -> InputError:
+        cure = "or export those axes as fixed, with a narrower range, or with --multiple-of (in Python, multiple_of)"
+        if limits:
+            options = [f"--shape {shlex.quote(f'{name}:{shapes}')}" for name, shapes in limits[0].items()]
+            options += [f"--multiple-of {shlex.quote(f'{name}:{format_shape(x)}')}" for name, x in limits[1].items()]
+            cure = (
+                "or state the limits within which it takes one branch (in Python, with Dim's min and max, and "
+                f"multiple_of):\n  {' '.join(options)}"
+            )
+        return InputError(
+            f"The exported file agrees with torch on {format_shapes(self.verified[0])}, but not on {self.faults[0]}. "
+            "It was not kept.\nThe model's code probably turns a size into a plain number, or branches on a size or a "
+            f"value. Change that, {cure}"
+        )
+
+    def _warn_of(self, unvaried: Sequence[tuple[str, int]]) -> None:
+        if unvaried or (self.refusal and not self.verified[1:]):
+            axes = ", ".join(f"axis {axis} of {name!r}" for name, axis in unvaried) or "its inputs"
+            cause = f" The model refused other inputs: {self.refusal}." if self.refusal else ""
             _warn(
-                f"was compared with torch at only one size of {', '.join(unvaried) or 'its inputs'}.{cause} "
+                f"was compared with torch at only one size of {axes}.{cause} "
                 "To test another, pass its arguments as `verify`"
             )
-        return [traced, second] if second else [traced]
-
-    def _compare_example(self) -> None:
-        try:
-            expected = _run(self.model, self.example)
-        except Exception as error:  # Tracing runs no kernel, so it may pass where a real run does not.
-            raise _NotComparable(f"the model does not run on the example inputs: {error}") from None
-        if fault := self.file.fault(self.example, expected):
-            raise InputError(f"The exported file differs from torch on the example inputs: {fault}. It was not kept")
-
-    def _compare_another(self, calls: Iterable[Call]) -> tuple[Shapes | None, Exception | None]:
-        """The shapes of the first call that the model takes, and the first error that it raised for one before."""
-        refusal = None
-        for call in calls:
-            try:
-                expected = _run(self.model, call)
-            except Exception as error:  # Which sizes go together is known only to the model.
-                refusal = refusal or error
-                continue
-            if fault := self.file.fault(call, expected):
-                raise InputError(
-                    f"The exported file agrees with torch on {self.file.shapes(self.example)}, but not on "
-                    f"{self.file.shapes(call)}: {fault}. It was not kept. The model's code probably turns a size into "
-                    "a plain number, or branches on a size or a value. Mend that, or export those axes as fixed"
-                )
-            return self.file.shapes(call), refusal
-        return None, refusal
 
     def compare_with_upstream(self) -> None:
-        """For when the model has its own operators back. A fork may differ on inputs that no proof tried."""
+        """For when the model has its own operators back. A fork may depend on something that no trace shows."""
         try:
             expected = _run(self.model, self.example)
         except Exception:  # Upstream has limits that deformkit's operators do not, such as one image at a time.
             return
         if fault := self.file.fault(self.example, expected):
+            problem = f"agrees with the model on deformkit's operators, but not on upstream's: {fault}."
+            if self.file.tolerance == model_tolerance(()):
+                raise InputError(
+                    f"The exported file {problem} It was not kept. Upstream's function has probably been edited. Give "
+                    "it and its parameters names of their own, and it is exported as it is"
+                )
             _warn(
-                f"agrees with the model on deformkit's operators, but not on upstream's: {fault}. Either upstream's "
-                "code has been edited, or its kernel is at fault, as DCNv4's is at some batch sizes above 1"
+                f"{problem} Upstream rounds coordinates to a half type, and DCNv4's CUDA kernel is wrong at some batch "
+                "sizes above 1. To rule out an edit to its code, export in fp32 on the CPU"
             )
 
 

@@ -59,13 +59,13 @@ def shapes_at(profile: Profile, point: str) -> dict[str, Shape]:
     return {name: getattr(shapes, point) for name, shapes in profile.items()}
 
 
-def parse_options(options: Iterable[str]) -> list[dict[str, str]]:
+def parse_options(options: Iterable[str], flag: str = "--shape", example: str = "1x3x640x640") -> list[dict[str, str]]:
     """Group NAME:SHAPE options into profiles. A name's second mention belongs to the second profile, and so on."""
     profiles: list[dict[str, str]] = []
     for option in (part for joined in options for part in _split_inputs(joined)):
         name, _, shape = option.rpartition(":")
         if not name:
-            raise InputError(f"--shape takes NAME:SHAPE, as in images:1x3x640x640, but got {option!r}")
+            raise InputError(f"{flag} takes NAME:SHAPE, as in images:{example}, but got {option!r}")
         if all(name in profile for profile in profiles):
             profiles.append({})
         next(profile for profile in profiles if name not in profile)[name] = shape

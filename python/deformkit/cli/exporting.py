@@ -17,6 +17,13 @@ def export(
     output: Output,
     shape: ShapeOptions = None,
     checkpoint: Annotated[Path | None, typer.Option(metavar="FILE", help="Weights to load into the model.")] = None,
+    checkpoint_key: Annotated[
+        str | None, typer.Option(metavar="KEY", help="Which weights, such as ema, if the checkpoint holds several.")
+    ] = None,
+    multiple_of: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME:FACTORS", help="An input's extents are always multiples of these, as 1x1x32x32."),
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Export a PyTorch model to ONNX.
@@ -28,6 +35,11 @@ def export(
         profiles = parse_options(shape or ())
         if len(profiles) != 1:
             raise InputError("Give each of the model's inputs one --shape NAME:SHAPE, as in --shape x:1x3x640x640")
-        return deformkit.export(source, output, profiles[0], checkpoint)
+        multiples, *repeated = parse_options(multiple_of or (), "--multiple-of", "1x1x32x32") or [{}]
+        if repeated:
+            raise InputError("Give each input at most one --multiple-of")
+        return deformkit.export(
+            source, output, profiles[0], checkpoint, checkpoint_key=checkpoint_key, multiple_of=multiples
+        )
 
     run(command, as_json)

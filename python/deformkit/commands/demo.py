@@ -11,9 +11,8 @@ from deformkit.checking.report import CheckReport, Stage, Status
 from deformkit.commands.bench import ComparisonReport, bench
 from deformkit.commands.build import BuildReport, build
 from deformkit.commands.check import check
-from deformkit.commands.export import ExportReport, note_shapes, require_torch
+from deformkit.commands.export import ExportReport, describe, require_torch
 from deformkit.errors import MachineError
-from deformkit.shapes import as_profiles
 
 _SECONDS = 0.5
 _STAGE_NAMES = {Stage.BODIES: "the function bodies", Stage.PLUGINS: "the plugins on a GPU", Stage.ENGINE: "the engine"}
@@ -73,7 +72,8 @@ def _demo(out: files.PathLike, say: Callable[[object], None] | None, reproducer:
     from deformkit_torch.demo import export_demo
 
     files.make_folder(out)
-    exported = note_shapes(model, *as_profiles(export_demo(model)))
+    export_demo(model)
+    exported = describe(model)
     tell(_first_line(exported))
     try:
         built, obstacle = build(model, engine, progress=say is not None), None

@@ -1,18 +1,14 @@
 """`deformkit export`: a PyTorch model to an ONNX file."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import onnx
-
 from deformkit import files
 from deformkit.errors import InputError, MachineError
 from deformkit.model_file import load_model
-from deformkit.shapes import METADATA_KEY, Profile, as_profiles
 
 if TYPE_CHECKING:
     from deformkit_torch.report import Report
@@ -41,14 +37,20 @@ def require_torch() -> None:
 
 
 def export(
-    source: str, output: files.PathLike, shapes: Mapping[str, Any], checkpoint: files.PathLike | None = None
+    source: str,
+    output: files.PathLike,
+    shapes: Mapping[str, Any],
+    checkpoint: files.PathLike | None = None,
+    *,
+    checkpoint_key: str | None = None,
+    multiple_of: Mapping[str, Any] | None = None,
 ) -> ExportReport:
     """Export the model that `source` names, as MODULE:FACTORY or hf:NAME_OR_DIR.
 
     `shapes` maps each argument of its forward to a shape, or to a minimum, best and maximum. The axes on which those
-    differ are dynamic. The file notes the shapes, and `build` and `check` default to them.
+    differ are dynamic. The file notes the shapes, and `build` and `check` default to them. `multiple_of`, such as
+    {"x": "1x1x8x8"}, limits an input's extents to multiples. `checkpoint_key` chooses among a checkpoint's weights.
     """
-    profile = next(iter(as_profiles(shapes)), {})
     named = (checkpoint, source.rpartition(":")[0])
     sources = {Path(path).resolve() for path in named if path and Path(path).is_file()}
     if sources & files.model_paths(output):
@@ -56,19 +58,13 @@ def export(
     require_torch()
     from deformkit_torch import loading
 
-    model = loading.load_model(source, checkpoint)
+    model = loading.load_model(source, checkpoint, checkpoint_key)
     with files.replacing(output) as draft:
-        adoption = loading.export_for_shapes(model, draft, profile)
-        return replace(note_shapes(draft, profile), model=str(output), adoption=adoption)
+        adoption = loading.export_for_shapes(model, draft, shapes, multiple_of)
+        return replace(describe(draft), model=str(output), adoption=adoption)
 
 
-def note_shapes(path: files.PathLike, profile: Profile) -> ExportReport:
-    """Note in an exported file the shapes that it was exported for, and describe it."""
+def describe(path: files.PathLike) -> ExportReport:
     exported = load_model(path)
-    proto = onnx.ModelProto.FromString(files.read(path))
-    noted = {name: shapes for name, shapes in profile.items() if name in exported.inputs}
-    proto.metadata_props.add(key=METADATA_KEY, value=json.dumps(noted))
-    with files.replacing(path) as draft:
-        draft.write_bytes(proto.SerializeToString())
     inputs = {name: str(value.shape) for name, value in exported.inputs.items()}
     return ExportReport(str(path), inputs, exported.operator_counts)
