@@ -1,6 +1,8 @@
 """An exported file is right across its whole range, or is refused with the limits in which it would be."""
 
+import re
 import shlex
+from functools import partial
 
 import numpy as np
 import pytest
@@ -13,6 +15,8 @@ from cases import assert_accurate
 from deformkit.cli import app
 from deformkit.errors import InputError
 from deformkit.model_file import load_model
+from deformkit.runtimes import Settings, open_file
+from deformkit.runtimes.tensorrt.note import read_note
 from deformkit.shapes import as_profiles, noted_multiples, noted_profiles
 from deformkit_torch import export, export_for_shapes
 from deformkit_torch.verification import compare_file
@@ -70,6 +74,30 @@ def test_the_limits_in_a_refusal_can_be_stated_and_are_then_respected(tmp_path):
     assert noted_multiples(load_model("m.onnx")) == {"x": (1, 1, 8, 4)}
     with pytest.raises(InputError, match="Axis 3 of input 'x' must be a multiple of 4"):
         deformkit.convert("m.onnx", "other.onnx", shapes={"x": "1x3x40x41"})
+    feed, runtime = {"x": np.ones((1, 3, 44, 40), np.float32)}, open_file("m.onnx", Settings("cpu"))
+    for run in (partial(deformkit.ort_session("m.onnx").run, None), runtime.run, runtime.replay):
+        with pytest.raises(InputError, match="Axis 2 of input 'x' must be a multiple of 8"):
+            run(feed)
+
+
+def test_an_engine_notes_the_multiples(tmp_path):
+    pytest.importorskip("tensorrt_rtx")
+    export_for_shapes(Net(), "m.onnx", {"x": RANGE}, {"x": "1x1x8x4"})
+    deformkit.build("m.onnx", "m.engine")
+    name = re.search(rb"deformkit \{.*?\]\}\}", (tmp_path / "m.engine").read_bytes())[0]
+    assert read_note(name.decode()).multiples == {"x": (1, 1, 8, 4)}
+
+
+@pytest.mark.gpu
+def test_runner_refuses_other_multiples():
+    pytest.importorskip("tensorrt_rtx")
+    export_for_shapes(Net(), "m.onnx", {"x": RANGE}, {"x": "1x1x8x4"})
+    if warnings := deformkit.build("m.onnx", "m.engine").warnings:
+        pytest.skip(warnings[0])
+    runner, x = deformkit.Runner("m.engine"), torch.rand(1, 3, 40, 44)
+    assert_accurate(runner.run({"x": x.numpy()})["output"], Net()(x))
+    with pytest.raises(InputError, match="must be a multiple of 8"):
+        runner.run({"x": np.ones((1, 3, 44, 40), np.float32)})
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,15 @@ from deformkit.errors import InputError, MachineError
 from deformkit.model_file import ModelFile, load_model, node_label
 from deformkit.passes.pipeline import Conversion, inlined, nested_nodes, serializable
 from deformkit.runtimes.tensorrt.note import EngineNote
-from deformkit.shapes import Profile, Shapes, complete, format_profile, known_profiles, profiles_as_json
+from deformkit.shapes import (
+    Profile,
+    Shapes,
+    complete,
+    format_profile,
+    known_profiles,
+    noted_multiples,
+    profiles_as_json,
+)
 
 
 @dataclass(frozen=True)
@@ -75,7 +83,7 @@ def build(
 
         def write(source: ModelFile) -> int:
             source.model.graph.name = EngineNote(
-                precision, source.operator_counts, tf32, kept=conversion.kept
+                precision, source.operator_counts, tf32, kept=conversion.kept, multiples=noted_multiples(source)
             ).as_name()
             with serializable(source) as ready:
                 return draft.write_bytes(build_engine(ready, profiles, cache, tf32, progress, embed_plugins))

@@ -16,7 +16,7 @@ from deformkit.runtimes.base import CPU, CUDA, Arrays, Replay, Runtime, Settings
 from deformkit.runtimes.ort.cuda import CudaSession, require_cuda, usable_gpu
 from deformkit.runtimes.ort.profiling import profile, profile_on_gpu
 from deformkit.runtimes.ort.session import Session, quiet_options, translated_errors
-from deformkit.shapes import Profile, Shape, noted_profiles
+from deformkit.shapes import Profile, Shape, noted_multiples, noted_profiles, require_multiples
 
 if TYPE_CHECKING:
     from deformkit.runtimes.ort.cuda_graph import BoundSession
@@ -90,6 +90,8 @@ class OrtRuntime(Runtime):
         }
 
     def replay(self, feed: Arrays) -> Replay:
+        # Bound inputs do not pass through Session.run, which checks this.
+        require_multiples({name: array.shape for name, array in feed.items()}, noted_multiples(self.source))
         feed = _without_bf16(feed)
         if not self._gpu:
             return Replay(partial(self._session.run, None, feed), False, self.run(feed))

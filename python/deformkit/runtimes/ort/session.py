@@ -1,17 +1,19 @@
 """An onnxruntime session in which deformkit's kernels take the place of its nodes' function bodies."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 from weakref import WeakSet
 
+import numpy as np
 import onnxruntime as ort
 from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
 
 from deformkit import native_libraries
 from deformkit.errors import InputError, MachineError
 from deformkit.model_file import REPLACE_UNKNOWN, ModelFile
+from deformkit.shapes import noted_multiples, require_multiples
 
 CPU_PROVIDER = "CPUExecutionProvider"
 _FATAL_ONLY = 4
@@ -80,7 +82,7 @@ class Session(ort.InferenceSession):
     def __init__(
         self, source: ModelFile, options: ort.SessionOptions | None = None, providers: Sequence[Any] | None = None
     ) -> None:
-        options = options or quiet_options()
+        options, self._multiples = options or quiet_options(), noted_multiples(source)
         read_weights_beside(source, options)
         with translated_errors(source.path):
             if options not in _registered:  # a second registration is an error
@@ -89,6 +91,19 @@ class Session(ort.InferenceSession):
             model = source.serialize(function_bodies=False)
             super().__init__(model, options, providers or [CPU_PROVIDER], enable_fallback=False)
 
-    run = _raising_refusals(ort.InferenceSession.run)
-    run_with_ort_values = _raising_refusals(ort.InferenceSession.run_with_ort_values)
+    def _require_multiples(self, feed: Mapping[str, Any]) -> None:
+        limited = {name: feed[name] for name in self._multiples if name in feed}
+        shapes = {name: x.shape() if isinstance(x, ort.OrtValue) else np.shape(x) for name, x in limited.items()}
+        require_multiples(shapes, self._multiples)
+
+    @_raising_refusals
+    def run(self, output_names: Any, input_feed: Any, run_options: Any = None) -> Any:
+        self._require_multiples(input_feed)
+        return super().run(output_names, input_feed, run_options)
+
+    @_raising_refusals
+    def run_with_ort_values(self, output_names: Any, input_dict_ort_values: Any, run_options: Any = None) -> Any:
+        self._require_multiples(input_dict_ort_values)
+        return super().run_with_ort_values(output_names, input_dict_ort_values, run_options)
+
     run_with_iobinding = _raising_refusals(ort.InferenceSession.run_with_iobinding)

@@ -1,7 +1,10 @@
 """What `build` notes in an engine's name, since TensorRT keeps no other metadata."""
 
 import json
+from collections.abc import Mapping
 from typing import NamedTuple
+
+from deformkit.shapes import Shape, as_multiples
 
 _PREFIX = "deformkit "
 
@@ -11,6 +14,7 @@ class EngineNote(NamedTuple):
     nodes: dict[str, int]  # how many of each deformkit operator
     tf32: bool = False
     kept: str = ""  # the nodes that stayed in fp32 for fear of overflow, as `converting` packs them
+    multiples: Mapping[str, Shape] = {}  # that each input's extents must be, which a profile can't say
 
     def as_name(self) -> str:
         return _PREFIX + json.dumps(self._asdict())
@@ -20,6 +24,7 @@ def read_note(name: str) -> EngineNote | None:
     """None for an engine that another tool has built."""
     try:
         note = json.loads(name.removeprefix(_PREFIX))
-        return EngineNote(note["precision"], dict(note["nodes"]), note.get("tf32", False), note.get("kept", ""))
-    except (KeyError, TypeError, ValueError):
+        later = note.get("tf32", False), note.get("kept", ""), as_multiples(note.get("multiples"))
+        return EngineNote(note["precision"], dict(note["nodes"]), *later)
+    except (AttributeError, KeyError, TypeError, ValueError):
         return None

@@ -15,8 +15,9 @@ from deformkit.runtimes.cuda.arrays import DeviceArray, View, is_torch_tensor, v
 from deformkit.runtimes.cuda.driver import Gpu, Graph, Stream
 from deformkit.runtimes.tensorrt.callback_errors import Watch
 from deformkit.runtimes.tensorrt.engine import Engine
+from deformkit.runtimes.tensorrt.note import read_note
 from deformkit.runtimes.tensorrt.sdk import IS_RTX, trt
-from deformkit.shapes import Shape, format_profile, format_shape, format_shapes
+from deformkit.shapes import Shape, format_profile, format_shape, format_shapes, require_multiples
 
 _ALIGNMENT = 256  # what TensorRT asks of each input's and output's address
 
@@ -57,6 +58,7 @@ class Runner:
         self.replays = 0
         self._types = self.engine.inputs | self.engine.outputs
         self._type_names = {name: str(dtype) for name, dtype in self._types.items()}
+        self._multiples = note.multiples if (note := read_note(self.engine.native.name)) else {}
         self._lock = Lock()
         self._input_shapes: dict[str, Shape] | None = None
         self._output_shapes: dict[str, Shape] = {}
@@ -162,6 +164,7 @@ class Runner:
                 f"The engine takes {' or '.join(map(format_profile, profiles))}, but got {described}. "
                 "Build it with a --shape that covers them"
             )
+        require_multiples(shapes, self._multiples)
         self._input_shapes = self._addresses = self._graph = None
         context = self._context
         if fitting[0] != context.active_optimization_profile:
