@@ -61,7 +61,7 @@ def _from_transformers(name: str) -> nn.Module:
         architectures = config.architectures
         # With dynamic sizes, torch's exporter fails on Swin's call of scaled_dot_product_attention.
         has_swin = any("swin" in getattr(part, "model_type", "") for part in (config, *vars(config).values()))
-        options = {"dtype": torch.float32} | ({"attn_implementation": "eager"} if has_swin else {})
+        options: dict[str, Any] = {"dtype": torch.float32} | ({"attn_implementation": "eager"} if has_swin else {})
         model_class = getattr(transformers, architectures[0]) if architectures else transformers.AutoModel
         model, report = model_class.from_pretrained(
             name, output_loading_info=True, trust_remote_code=False, weights_only=True, **options

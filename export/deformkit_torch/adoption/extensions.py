@@ -79,10 +79,10 @@ class StandIn(ModuleType):
     def __getattr__(self, name: str) -> Callable[..., Any]:
         if name.startswith("__"):
             raise AttributeError(name)
-        return partial(_call_kernel, self.__name__, name)
+        return partial(call_kernel, self.__name__, name)
 
 
-def _call_kernel(extension: str, name: str, /, *args: Any, **kwargs: Any) -> Any:
+def call_kernel(extension: str, name: str, /, *args: Any, **kwargs: Any) -> Any:
     if name not in KERNELS:
         remedy = (
             "Call deformkit_torch.accelerate(model) for deformkit's gradients, or build"

@@ -21,7 +21,7 @@ from torch.autograd import Function
 from torch.utils._pytree import tree_map_only
 
 from deformkit_torch.adoption.cores import Arguments, Core, Unsupported, core_name, cores_like
-from deformkit_torch.adoption.extensions import KERNELS
+from deformkit_torch.adoption.extensions import KERNELS, call_kernel
 from deformkit_torch.adoption.rebinding import bound
 from deformkit_torch.adoption.tracing import ARITHMETIC, COPIES, Trace, recording
 from deformkit_torch.calling import tensors_in
@@ -97,8 +97,10 @@ def _copied(probe: Arguments, dtype: torch.dtype = torch.float32, requires_grad:
 
 def _untraced_kernel(name: str, /, *args: Any, **kwargs: Any) -> Any:
     with recording(None):
+        if name in KERNELS:
+            return call_kernel("The extension", name, *args, **kwargs)
         # A backward kernel takes the inputs and then the output's gradient. Only what is done with its results matters.
-        return KERNELS[name](*args, **kwargs) if name in KERNELS else [*map(torch.clone, _floats(args)[:-1])]
+        return [*map(torch.clone, _floats(args)[:-1])]
 
 
 @contextmanager
