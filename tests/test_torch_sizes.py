@@ -127,6 +127,15 @@ def test_branch_on_equal_sizes():
         export_for_shapes(Net(lambda x, h, w: x + 1 if h == w else x), "m.onnx", {"x": "1x3x4x4,1x3x6x6,1x3x9x9"})
 
 
+def test_a_mask_need_not_broadcast():
+    class Masked(torch.nn.Module):
+        def forward(self, x, mask):
+            return (x * mask).reshape(x.shape[0], 6) + mask.reshape(mask.shape[0], 6)
+
+    report = export_for_shapes(Masked(), "m.onnx", dict.fromkeys(["x", "mask"], "1x2x3,2x2x3,4x2x3"))
+    assert {"x": (1, 2, 3), "mask": (1, 2, 3)} in report.verified
+
+
 def test_padding_without_a_branch_works_everywhere_and_the_shapes_are_noted():
     model = Net(lambda x, h, w: functional.avg_pool2d(functional.pad(x, [0, -w % 4, 0, -h % 8]), (8, 4)))
     report = export_for_shapes(model, "m.onnx", {"x": RANGE})

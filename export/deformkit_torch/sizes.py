@@ -70,8 +70,10 @@ class Sizes:
         witnesses: dict[frozenset[Condition], Shapes] = {}
         for line in lines if self.conditions else ():
             for extent in self._nearest_first(self._extents(line), self._at(self.traced, line)):
-                shapes = self._with({line: extent})
-                witnesses.setdefault(self._broken(shapes), shapes)
+                # torch lets a lone 1 broadcast against the rest of its group, which no one asks of the file.
+                if extent > 1 or line in self.groups:
+                    shapes = self._with({line: extent})
+                    witnesses.setdefault(self._broken(shapes), shapes)
         for shapes in (shapes_at(self.profile, "maximum"), *self._corners(self.profile)):
             witnesses.setdefault(self._broken(shapes), shapes)
         attempts = Counter[Condition]()
