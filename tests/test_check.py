@@ -52,7 +52,7 @@ def test_the_report_says_what_ran_and_what_did_not(dtype, tmp_path):
     path = save(deformable_model(dtype), tmp_path / "m.onnx", external_data="m.data", size_threshold_bytes=0)
     report = deformkit.check(path, shapes=DEFORMABLE_SHAPES)
     subjects = ("DeformConv2d 'deformed'", "output 'y'")
-    shapes = ("x:2x8x9x12", "x:2x8x9x12", "x:1x8x6x6", "x:3x8x20x24")
+    shapes = ("x:2x8x9x12", "x:2x8x9x12", "x:1x8x6x6", "x:3x8x20x24", "x:3x8x7x13")
     assert rows(report) == [(name, at, Status.PASSED) for at in shapes for name in subjects]
     assert (report.mismatch, sorted(file.name for file in tmp_path.iterdir())) == (None, ["m.data", "m.onnx"])
     plugins = "passed" if findings()["gpu"].works and findings()["build"].works else "not run"

@@ -15,7 +15,7 @@ from deformkit.checking.report import Stage, Status
 from deformkit.checking.samples import plan_samples
 from deformkit.cli import app
 from deformkit.model_file import load_model
-from deformkit.shapes import as_profiles
+from deformkit.shapes import MULTIPLES_KEY, as_profiles
 from model_files import DEFORMABLE_SHAPES, PLUGIN, deformable_model, draw, from_text, save
 
 
@@ -34,10 +34,11 @@ def batches(runs):
     return [(feed["x"].shape, len(np.unique(feed["x"], axis=0))) for feed in runs]
 
 
-def test_each_profile_is_run_at_its_three_shapes_and_on_distinct_and_identical_rows(model):
+def test_each_profile_is_run_at_its_three_shapes_an_odd_one_and_on_distinct_and_identical_rows(model):
     runs = feeds(model, [{"x": "1x8x4x4,1x8x6x6,5x8x7x7"}, {"x": "3x8x9x9"}])
     assert batches(runs) == [
         *(((1, 8, 6, 6), 1), ((2, 8, 6, 6), 2), ((2, 8, 6, 6), 1), ((1, 8, 4, 4), 1), ((5, 8, 7, 7), 5)),
+        ((3, 8, 5, 7), 3),
         *(((3, 8, 9, 9), 3), ((3, 8, 9, 9), 1)),
     ]
     assert len({feed["x"].flat[0] for feed in runs}) == len(runs)
@@ -51,9 +52,21 @@ def test_the_users_arrays_are_run_as_they_are_and_then_at_the_profiles_shapes(mo
     runs = feeds(model, DEFORMABLE_SHAPES, x=x.copy())
     np.testing.assert_array_equal(runs[0]["x"], x)
     assert batches(runs)[1:] == [
-        *(((1, 8, 5, 7), 1), ((2, 8, 9, 12), 2), ((2, 8, 9, 12), 1), ((1, 8, 6, 6), 1), ((3, 8, 20, 24), 3))
+        *(((1, 8, 5, 7), 1), ((2, 8, 9, 12), 2), ((2, 8, 9, 12), 1), ((1, 8, 6, 6), 1), ((3, 8, 20, 24), 3)),
+        ((3, 8, 7, 13), 3),
     ]
     assert (runs[1]["x"] != x).any() and all(np.isin(feed["x"], x).all() for feed in runs)
+
+
+def test_runs_keep_to_the_multiples_noted_at_export(tmp_path):
+    model = deformable_model()
+    model.metadata_props[MULTIPLES_KEY] = '{"x": [1, 1, 8, 4]}'
+    path = save(model, tmp_path / "m.onnx")
+    shapes = [feed["x"].shape for feed in feeds(path, {"x": "1x8x8x8,1x8x32x32,1x8x64x64"})]
+    assert len(set(shapes)) == 4 and all(height % 8 == width % 4 == 0 for *_, height, width in shapes)
+    for arguments in ({"shapes": {"x": "1x8x12x8"}}, {"inputs": {"x": draw(1, 8, 12, 8)}}):
+        with pytest.raises(InputError, match="Axis 2 of input 'x' must be a multiple of 8"):
+            deformkit.check(path, **arguments)
 
 
 def test_a_made_up_run_that_the_model_refuses_is_no_failure(tmp_path):
@@ -101,7 +114,7 @@ def test_level_tables_fit_the_values_at_every_size(attention):
 def test_the_users_table_is_kept_wherever_it_fits(attention):
     sizes, shapes = np.int64([[6, 5], [3, 4], [2, 3], [1, 2]]), {"x": "1x20x2x8,2x50x2x8,3x300x2x8"}
     runs = feeds(attention, shapes, sizes=sizes)
-    assert [np.array_equal(feed["sizes"], sizes) for feed in runs] == [True, True, False, False]
+    assert [np.array_equal(feed["sizes"], sizes) for feed in runs] == [True, True, False, False, False]
     assert runs[0]["starts"].tolist() == [0, 30, 42, 48]
     for inputs in (None, {"sizes": sizes}):
         assert {row.status for row in deformkit.check(attention, None, inputs, shapes).of(Stage.BODIES)} == {"passed"}

@@ -130,7 +130,7 @@ class _OpenFile:
     def outcomes(self, call: Call, expected: _Arrays) -> dict[str, Outcome]:
         if len(expected) != len(self.outputs) and not expected.keys() >= set(self.outputs):
             raise _NotComparable(f"it has {len(self.outputs)} outputs, and the model returns {len(expected)} tensors")
-        actual, choices = self.session.evaluate(self.feed(call))
+        actual, choices, *_ = self.session.evaluate(self.feed(call))
         outcomes = self._compare_outputs(actual, expected)
         if choices and _first_failure(outcomes):
             with _SameTies(choices, self.tolerance):

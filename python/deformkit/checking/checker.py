@@ -132,7 +132,8 @@ class Checker:
     def _compare_runtime(self, rebuilder: Rebuilder, feed: Arrays, expected: Result) -> Outcomes:
         has_failed = self._report.stage_status(rebuilder.stage) == Status.FAILED  # then no search changes the verdict
         actual = rebuilder.tested.run(feed)
-        hints = None if has_failed else map(self._truth.as_pins, rebuilder.choices(feed))
+        rebuilt = rebuilder.choices(feed, expected.thresholds)
+        hints = None if has_failed else ((self._truth.as_pins(chosen), decided) for chosen, decided in rebuilt)
         outcomes = compare_engine(actual, partial(self._truth.evaluate, feed), expected, self._tolerance, hints)
         if self._earlier_outputs:
             before, expected_before = self._earlier_outputs

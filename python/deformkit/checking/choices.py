@@ -3,9 +3,9 @@
 Rounding decides a near tie, and with it all that follows. Two runs are therefore compared on the same choices.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -13,9 +13,19 @@ import onnx_ir as ir
 from deformkit.passes.editing import FLOAT, INT64, Nodes, name_of, op_of
 
 Arrays = Mapping[str, np.ndarray]
-Pins = Mapping[int, np.ndarray]  # the indices [..., k] to use, by the number of the choice
+# The indices [..., k] to use, by the number of the choice, and what to add to a threshold's input, by its tensor.
+Pins = Mapping[Any, np.ndarray]
 _MASKED = 6e4  # a score beyond this marks a place that is not to be chosen
 _SCORE_ROUNDING = 0.1  # of the tolerance, as a share of the scores' magnitude
+_THRESHOLD_NOISE = 1 / 8  # of the tolerance, which is about what rounding does to a tensor deep in a model
+
+
+def margin_of(scores: np.ndarray, tolerance: float) -> np.ndarray:
+    """How close two of a row's scores must be to count as tied, as [..., 1]."""
+    is_real = np.abs(scores) < _MASKED
+    high = scores.max(-1, keepdims=True, where=is_real, initial=-_MASKED)
+    low = scores.min(-1, keepdims=True, where=is_real, initial=_MASKED)
+    return np.maximum(tolerance * (high - low + _SCORE_ROUNDING * np.maximum(high, -low)), 0)
 
 
 @dataclass(frozen=True)
@@ -33,11 +43,7 @@ class Choice:
         return np.take_along_axis(self.scores, indices, -1)
 
     def margin(self, tolerance: float) -> np.ndarray:
-        """How close two of a row's scores must be to count as tied, as [..., 1]."""
-        is_real = np.abs(self.scores) < _MASKED
-        high = self.scores.max(-1, keepdims=True, where=is_real, initial=-_MASKED)
-        low = self.scores.min(-1, keepdims=True, where=is_real, initial=_MASKED)
-        return np.maximum(tolerance * (high - low + _SCORE_ROUNDING * np.maximum(high, -low)), 0)
+        return margin_of(self.scores, tolerance)
 
     def fault(self, tolerance: float) -> str | None:
         """Why `indices` are not the best ones, even allowing for near ties."""
@@ -56,9 +62,61 @@ class Choice:
         )
 
 
+class Threshold(NamedTuple):
+    """A comparison of two floats."""
+
+    name: str
+    direction: int  # 1 if a larger `left` makes it true, and otherwise -1
+    is_sigmoid: bool  # whether it compares a Sigmoid's result
+    left: np.ndarray
+    right: np.ndarray
+    decided: np.ndarray
+
+    @property
+    def _scores(self) -> np.ndarray:
+        """A Sigmoid hides how large its logits are, and their rounding with it. So take its tangent instead."""
+        limit, scores = sorted((self.right.ravel(), self.left.ravel()), key=np.size)
+        if not (self.is_sigmoid and limit.size == 1):
+            return scores
+        chances = np.clip(scores, 1e-30, 1 - 1e-7)
+        return limit + limit * (1 - limit) * np.log(chances / (1 - chances))
+
+    def pin(self, decided: np.ndarray, tolerance: float) -> np.ndarray:
+        """Makes it give `decided` where that is a near tie."""
+        margin = self.direction * margin_of(self._scores, tolerance).item()
+        return np.where(decided, np.float32(margin), np.float32(-margin))
+
+    def noise(self, tolerance: float) -> np.ndarray:
+        """A pin as large as rounding. It leaves alone what lies exactly on the threshold, as a ReLU's zeros do."""
+        scores = self._scores[np.abs(self._scores) < _MASKED]
+        size = scores.std() + abs(scores.mean()) / 4 if scores.size else 0
+        return (self.left != self.right) * np.float32(_THRESHOLD_NOISE * tolerance * size)
+
+
 class Result(NamedTuple):
     outputs: dict[str, np.ndarray]
     choices: list[Choice]
+    thresholds: Mapping[str, Threshold]  # by the tensor that each gives
+    quantizer: str | None  # the first such node
+
+    @property
+    def rankings(self) -> Pins:
+        return dict(enumerate(choice.indices for choice in self.choices))
+
+    def threshold_pins(self, decided: Arrays, tolerance: float) -> Pins:
+        return {name: item.pin(decided[name], tolerance) for name, item in self.thresholds.items() if name in decided}
+
+    def pins_for(self, rankings: Pins, decided: Arrays, tolerance: float) -> Iterator[Pins]:
+        """To repeat another run. The rankings come alone first, since a bounds check must keep in step with a Floor."""
+        if rankings:
+            yield rankings
+        if thresholds := self.threshold_pins(decided, tolerance):
+            yield {**rankings, **thresholds}
+
+    def flipped(self, other: "Result") -> list[str]:
+        """The thresholds that decided otherwise in another run of the same model."""
+        pairs = zip(self.thresholds.values(), other.thresholds.values(), strict=True)
+        return [ours.name for ours, theirs in pairs if not np.array_equal(ours.decided, theirs.decided)]
 
 
 class Chooser:

@@ -5,64 +5,70 @@ from contextlib import suppress
 from itertools import islice
 
 from deformkit.checking.choices import Arrays, Pins, Result
-from deformkit.checking.compare import Outcome, compare
+from deformkit.checking.compare import Outcome
 from deformkit.checking.report import Status
-from deformkit.checking.ties import guess_choices
+from deformkit.checking.slack import Slack, measure_slack, summary
+from deformkit.checking.ties import guess_choices, thresholds_shown
 from deformkit.errors import InputError
 
 Outcomes = dict[str, Outcome]  # by output
+_Run = Callable[[Pins], Result]
 _SETTLED = "with near ties settled alike"
 
 
-def compare_runs(actual: Result, run: Callable[[Pins], Result], own: Result | None, tolerance: float) -> Outcomes:
+def compare_runs(actual: Result, run: _Run, own: Result | None, tolerance: float) -> Outcomes:
     """`run` runs the reference, and `own` is what it gives without pins, if that is known already."""
-    pins = dict(enumerate(choice.indices for choice in actual.choices))
-    if own is None and pins:  # one run is usually enough, if it is the one on the same choices
-        for result in _runs([[pins]], run):
-            outcomes = _compare_all(actual.outputs, result, tolerance)
+    strict = Slack(tolerance, tolerance)
+    if own is None and actual.choices:  # one run is usually enough, if it is the one on the same choices
+        for result in _runs([[actual.rankings]], run):
+            outcomes = _compare_all(actual.outputs, result, strict)
             if _agree(outcomes) and not _fault(result, tolerance):
                 return _noted(outcomes, Status.PASSED, _SETTLED) if _fault(result, 0) else outcomes
     own = own or run({})
-    return _settle(actual.outputs, run, own, tolerance, [[pins]] if len(pins) == len(own.choices) else [], None)
+    if _agree(outcomes := _compare_all(actual.outputs, own, strict)):
+        return outcomes
+    slack = measure_slack(run, own, tolerance)
+    rankings = actual.rankings if len(actual.choices) == len(own.choices) else {}
+    decided = {name: threshold.decided for name, threshold in actual.thresholds.items()}
+    return _settle(actual.outputs, run, own, slack, [own.pins_for(rankings, decided, slack.tie_tolerance)], None)
 
 
 def compare_engine(
-    actual: Arrays, run: Callable[[Pins], Result], own: Result, tolerance: float, hints: Iterable[Pins] | None
+    actual: Arrays, run: _Run, own: Result, tolerance: float, hints: Iterable[tuple[Pins, Arrays]] | None
 ) -> Outcomes:
-    """An engine shows only its outputs. `hints` are further guesses at its choices, for when those do not tell.
+    """An engine shows only its outputs. `hints` are further guesses at its rankings and at its thresholds' results.
 
     Without them the search, which can take dozens of runs, ends at its first guess.
     """
-    guesses = guess_choices(actual, run, own, tolerance)
+    if _agree(outcomes := _compare_all(actual, own, Slack(tolerance, tolerance))):
+        return outcomes
+    slack = measure_slack(run, own, tolerance, own.thresholds.keys() - thresholds_shown(actual, own).keys())
+    guesses = guess_choices(actual, run, own, slack.tie_tolerance)
     if hints is None:
-        return _settle(actual, run, own, tolerance, [islice(guesses, 1)], "near ties were not searched in full")
-    return _settle(actual, run, own, tolerance, [guesses, hints], "near ties do not explain it")
+        return _settle(actual, run, own, slack, [islice(guesses, 1)], "near ties were not searched in full")
+    hinted = (pins for hint in hints for pins in own.pins_for(*hint, slack.tie_tolerance))
+    return _settle(actual, run, own, slack, [guesses, hinted], "near ties do not explain it")
 
 
 def _settle(
-    actual: Arrays,
-    run: Callable[[Pins], Result],
-    own: Result,
-    tolerance: float,
-    guesses: list[Iterable[Pins]],
-    note: str | None,
+    actual: Arrays, run: _Run, own: Result, slack: Slack, guesses: list[Iterable[Pins]], note: str | None
 ) -> Outcomes:
     """`note` goes with a failure. It is None if the guess is certain, and then the fault of a choice is the note."""
-    best = _compare_all(actual, own, tolerance)
-    if not own.choices or _agree(best):
+    best = _compare_all(actual, own, slack)
+    if _agree(best) or not (own.choices or own.thresholds):
         return best
     for result in _runs(guesses, run):
-        if fault := _fault(result, tolerance):
+        if fault := _fault(result, slack.tie_tolerance):
             note = note or fault
             continue
-        outcomes = _compare_all(actual, result, tolerance)
+        outcomes, flipped = _compare_all(actual, result, slack), result.flipped(own)
         if _agree(outcomes):
-            return _noted(outcomes, Status.PASSED, _SETTLED)
+            return _noted(outcomes, Status.PASSED, f"{_SETTLED} at {summary(flipped)}" if flipped else _SETTLED)
         best = min(best, outcomes, key=_total_error)
     return _noted(best, Status.FAILED, note or "near ties do not explain it")
 
 
-def _runs(guesses: list[Iterable[Pins]], run: Callable[[Pins], Result]) -> Iterator[Result]:
+def _runs(guesses: list[Iterable[Pins]], run: _Run) -> Iterator[Result]:
     for series in guesses:
         with suppress(InputError):  # a wrong guess may be one that the model can't run on
             yield from map(run, series)
@@ -72,8 +78,8 @@ def _fault(result: Result, tolerance: float) -> str | None:
     return next(filter(None, (choice.fault(tolerance) for choice in result.choices)), None)
 
 
-def _compare_all(outputs: Arrays, expected: Result, tolerance: float) -> Outcomes:
-    return {name: compare(outputs[name], array, tolerance) for name, array in expected.outputs.items()}
+def _compare_all(outputs: Arrays, expected: Result, slack: Slack) -> Outcomes:
+    return {name: slack.compare(name, outputs[name], array) for name, array in expected.outputs.items()}
 
 
 def _agree(outcomes: Outcomes) -> bool:

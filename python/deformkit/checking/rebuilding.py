@@ -37,6 +37,7 @@ class Rebuilder(ABC):
 
     def __init__(self, tested: Runtime, convert: Callable[[], ModelFile]) -> None:
         self.tested, self._convert = tested, convert
+        self._thresholds: list[str] = []
 
     @cached_property
     def source(self) -> ModelFile:
@@ -61,15 +62,17 @@ class Rebuilder(ABC):
     @cached_property
     def _showing_choices(self) -> Runtime | None:
         try:
-            return self.showing([])
+            return self.showing(self._thresholds)
         except DeformkitError:  # it would only have given a hint
             return None
 
-    def choices(self, feed: Arrays) -> Iterator[list[np.ndarray]]:
-        """What the rebuilt one chooses. The user's does the same if both were given the same kernels."""
+    def choices(self, feed: Arrays, thresholds: Iterable[str]) -> Iterator[tuple[list[np.ndarray], Arrays]]:
+        """What the rebuilt one chooses, and its thresholds' results. The user's does the same on the same kernels."""
+        values = by_name(self.source)
+        self._thresholds = [name for name in thresholds if name in values]
         if self._showing_choices:
             outputs = self._showing_choices.run(feed)
-            yield [outputs[name] for name in chosen_names(self.source)]
+            yield [outputs[name] for name in chosen_names(self.source)], outputs
 
 
 class SessionRebuilder(Rebuilder):

@@ -14,6 +14,7 @@ from onnx_ir.passes.common import RemoveUnusedFunctionsPass
 
 from deformkit.checking.choices import Arrays, Chooser, Pins, Result, choosing_nodes
 from deformkit.checking.roles import BATCH_AXES
+from deformkit.checking.steps import Steps
 from deformkit.checking.suppression import Suppressor
 from deformkit.checking.taps import Tap
 from deformkit.model_file import CustomNode, ModelFile, tensors, values
@@ -49,6 +50,12 @@ def _widen(array: np.ndarray) -> np.ndarray:
     return array.astype(np.float32) if array.dtype in (dtype.numpy() for dtype in HALF_TYPES) else array
 
 
+def _options() -> ort.SessionOptions:
+    options = trial_options()
+    options.add_session_config_entry("session.disable_quant_qdq", "1")  # its integer kernels round in their own way
+    return options
+
+
 def _run(session: ort.InferenceSession, feed: Arrays) -> dict[str, np.ndarray]:
     with translated_errors("these inputs"):
         outputs = session.run(None, {name: _widen(array) for name, array in feed.items()})
@@ -64,6 +71,7 @@ class _Reference:
         results = [value for node in model.graph.all_nodes() for value in node.outputs] if rounded else []
         halves = {value: value.dtype for value in results if isinstance(value.type, ir.TensorType)}
         widen(model)
+        self._steps = Steps(self._source)
         for value, dtype in halves.items():
             if dtype in HALF_TYPES:
                 _round(value, dtype)
@@ -77,11 +85,12 @@ class _Reference:
         return self._evaluate(self._session, feed, pins)
 
     def _evaluate(self, session: ort.InferenceSession, feed: Arrays, pins: Pins | None) -> Result:
-        pinned = dict(feed)
+        pinned = {**feed, **self._steps.feed(pins or {})}
         for number, chooser in enumerate(self._choosers):
             pinned |= chooser.feed((pins or {}).get(number))
         outputs = _run(session, pinned)
-        return Result(outputs, [chooser.take(outputs) for chooser in self._choosers])
+        choices = [chooser.take(outputs) for chooser in self._choosers]
+        return Result(outputs, choices, self._steps.take(outputs), self._steps.quantizer)
 
     def as_pins(self, chosen: list[np.ndarray]) -> Pins:
         """From the indices that each of the `choosing_nodes` gave in a run of this model, or of a conversion of it."""
@@ -121,7 +130,7 @@ class Kernels(_Reference):
 
     @cached_property
     def _session(self) -> ort.InferenceSession:
-        return Session(self._source, trial_options())
+        return Session(self._source, _options())
 
     @cached_property
     def _tapped(self) -> tuple[ort.InferenceSession, list[list[Tap]]]:
@@ -137,7 +146,7 @@ class Kernels(_Reference):
                 assert shown.dtype is not None
                 taps[-1].append(Tap(copy.model, shown, node.graph, shown.dtype, f"deformkit.node{number}.{place}"))
         fix_names(copy.model)
-        return Session(copy, trial_options()), taps
+        return Session(copy, _options()), taps
 
     def observe(self, feed: Arrays) -> tuple[Result, list[NodeRun]]:
         session, taps = self._tapped
@@ -168,7 +177,7 @@ class Bodies(_Reference):
         return all(map(self.has_body, self._source.custom_nodes))
 
     def _open(self, model: ir.Model) -> ort.InferenceSession:
-        options = trial_options()
+        options = _options()
         read_weights_beside(self._source, options)
         with translated_errors(f"the function bodies of {self._source.path}"):
             return ort.InferenceSession(ir.to_proto(model).SerializeToString(), options, [CPU_PROVIDER])

@@ -9,7 +9,17 @@ import numpy as np
 from deformkit.checking.roles import BATCH_AXES, readers
 from deformkit.errors import InputError
 from deformkit.model_file import ModelFile, extents
-from deformkit.shapes import Profile, Shape, ShapeRange, complete, format_shapes, shapes_at
+from deformkit.shapes import (
+    Profile,
+    Shape,
+    ShapeRange,
+    complete,
+    format_shapes,
+    noted_multiples,
+    require_profile_multiples,
+    shapes_at,
+    trial_shapes,
+)
 
 _DEFAULT_BATCH = 2  # the smallest that shows a fault in the rows after the first
 
@@ -46,7 +56,7 @@ def batched_inputs(source: ModelFile, shapes: Mapping[str, Shape]) -> list[str]:
 
 
 def plan_samples(source: ModelFile, profiles: Sequence[Profile], *feeds: Mapping[str, np.ndarray]) -> list[Sample]:
-    """The shapes of the user's first feed, each profile's best, minimum and maximum, and the user's other feeds."""
+    """The shapes of the user's first feed, each profile's best, minimum, maximum and an odd one, and other feeds."""
     samples = _plan(source, profiles, feeds[0] if feeds else {})
     samples += [_plan(source, profiles, feed)[0]._replace(feed=index) for index, feed in enumerate(feeds) if index]
     return [sample._replace(seed=seed) for seed, sample in enumerate(samples)]
@@ -100,7 +110,8 @@ def _around(source: ModelFile, fixed: Profile, profile: Profile) -> Profile:
 
 def _cover(source: ModelFile, profile: Profile, data: Data) -> Iterator[Sample]:
     best, minimum, maximum = (shapes_at(profile, point) for point in ("best", "minimum", "maximum"))
-    is_derived = data == Data.DERIVED
+    is_derived, multiples = data == Data.DERIVED, noted_multiples(source)
+    require_profile_multiples([profile], multiples)
     yield Sample(best, False, data, is_derived)
     batched, several = batched_inputs(source, best), best
     if batched and best[batched[0]][0] == 1 and maximum[batched[0]][0] > 1:
@@ -114,3 +125,6 @@ def _cover(source: ModelFile, profile: Profile, data: Data) -> Iterator[Sample]:
     # An empty batch can prove nothing, so it is no reason to fail a profile that starts at one.
     ends = [end for end in ends if end.is_maximum or not any(0 in shape for shape in end.shapes.values())]
     yield from [*ends, again] if several == maximum != best else [again, *ends]
+    for shapes in trial_shapes(profile, multiples, source.inputs, count=1):
+        if shapes not in (best, several, minimum, maximum):
+            yield Sample(shapes, False, Data.DERIVED if data == Data.GIVEN else data, True)

@@ -23,6 +23,8 @@ _UNCHANGED = 1e-3  # of the largest change
 
 def guess_choices(actual: Arrays, run: Callable[[Pins], Result], own: Result, tolerance: float) -> Iterator[Pins]:
     """Choices that might give `actual`, the cheapest guess first. `own` is the reference's run without pins."""
+    if shown := thresholds_shown(actual, own):
+        yield own.threshold_pins(shown, tolerance)
     if kept := kept_boxes(actual, run, own, tolerance):
         yield kept
 
@@ -67,6 +69,16 @@ def _guess_rankings(
             pins[earlier] = members
             yield shown | pins | search.match(search.pool(pins, _RUNS_FOR_RUNNERS_UP))
     yield shown | pins | search.match(search.shifted(pins), same_row=True)
+
+
+def thresholds_shown(actual: Arrays, own: Result) -> Arrays:
+    """The results of the thresholds that are outputs themselves, in any type."""
+    return {
+        tensor: actual[name].astype(bool).reshape(threshold.decided.shape)
+        for tensor, threshold in own.thresholds.items()
+        for name, array in own.outputs.items()
+        if actual[name].shape == array.shape and np.array_equal(array.squeeze(), threshold.decided.squeeze())
+    }
 
 
 def _choices_shown(actual: Arrays, own: Result, choices: Mapping[int, Choice]) -> dict[int, np.ndarray]:

@@ -2,16 +2,19 @@
 
 import math
 from collections.abc import Callable, Container, Iterable
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
 
-from deformkit.checking.choices import Arrays
-from deformkit.checking.compare import Outcome, compare
+from deformkit.checking.choices import Arrays, Pins
+from deformkit.checking.compare import Outcome
 from deformkit.checking.graphs import by_name, measuring, operands, tapped, varying
 from deformkit.checking.rebuilding import chosen_names
 from deformkit.checking.reference import Bodies, Kernels
 from deformkit.checking.report import Status
+from deformkit.checking.slack import measure_slack
+from deformkit.checking.steps import threshold_names
 from deformkit.model_file import ModelFile, infer_shapes
 
 # Runs the side under test. It returns the model's outputs and the named tensors, and the indices of each choice.
@@ -44,14 +47,15 @@ class Trace:
         self.values, theirs = varying(self.truth), by_name(tested)
         self._outputs = [str(value.name) for value in truth.model.graph.outputs]
         self._chosen = chosen_names(truth)
+        self._thresholds = [name for name in threshold_names(self.truth) if name in theirs]
         self.shared = [
             name
             for name, value in self.values.items()
             if value.producer() and name in theirs
-            if name in (*self._outputs, *self._chosen) or _is_float(value)
+            if name in (*self._outputs, *self._chosen, *self._thresholds) or _is_float(value)
         ]
         self.outcomes: dict[str, Outcome] = {}  # only the first wrong tensor's keeps its `errors`
-        self._pins: dict[int, np.ndarray] = {}
+        self._pins: Pins = {}
 
     def first_wrong(self, side: Side, suspect: str | None = None) -> str | None:
         """Behind the wrong outputs, or behind `suspect` even if that is right. None if there is none."""
@@ -76,25 +80,28 @@ class Trace:
         return self._reference(tapped(self.truth, names)).evaluate(self.feed, self._pins).outputs
 
     def _measure(self, side: Side, names: list[str]) -> None:
-        actual, chosen = side(names)
+        actual, chosen = side([*names, *self._thresholds])
         reference = self._reference(tapped(self.truth, names))
         pins = dict(reference.as_pins(chosen))
         result = reference.evaluate(self.feed)
+        slack = measure_slack(partial(reference.evaluate, self.feed), result, self._tolerance)
+        alike = (n for n, item in result.thresholds.items() if n in actual and actual[n].shape == item.decided.shape)
+        decided = result.threshold_pins({name: actual[name] for name in alike}, slack.tie_tolerance)
         # From the first choice that is no near tie, the reference goes its own way, so that the choice shows.
         for number in pins:
             if pins[number].shape[-1:] != result.choices[number].indices.shape[-1:]:
                 pins = {earlier: pins[earlier] for earlier in range(number)}
                 break
-        if pins:
-            result = reference.evaluate(self.feed, pins)
-            faults = [number for number, choice in enumerate(result.choices) if choice.fault(self._tolerance)]
+        if pins or decided:
+            result = reference.evaluate(self.feed, {**pins, **decided})
+            faults = [number for number, choice in enumerate(result.choices) if choice.fault(slack.tie_tolerance)]
             if faults:
                 pins = {number: indices for number, indices in pins.items() if number < faults[0]}
-                result = reference.evaluate(self.feed, pins)
-        self._pins = pins
+                result = reference.evaluate(self.feed, {**pins, **decided})
+        self._pins = {**pins, **decided}
         for name in self.shared:
             if name in result.outputs and name not in self.outcomes:
-                outcome = compare(actual[name], result.outputs[name], self._tolerance)
+                outcome = slack.compare(name, actual[name], result.outputs[name])
                 self.outcomes[name] = outcome if _is_wrong(outcome) else outcome._replace(errors=None)
 
     def _culprit(self, suspect: str | None) -> str | None:
