@@ -48,6 +48,7 @@ _ALWAYS = (
 _GEOMETRY_WEIGHTS = 16  # a 4x4 transform
 _CHEAP_WEIGHTS = 4096
 _BOX_WIDTH = 4
+_SMALL_OFFSET = 8  # pixels, which fp16 holds to within 1/500
 
 
 def is_layer(node: ir.Node) -> bool:
@@ -60,10 +61,31 @@ def coordinate_inputs(node: ir.Node, dtype: ir.DataType) -> tuple[int, ...]:
         return (REFERENCE_POINTS,)  # offsets of a few pixels fit fp16, but bf16 would round them to a sixteenth
     if node.domain == DOMAIN:
         roles = (entry.role for entry in OPERATORS[node.op_type].inputs)
-        return tuple(index for index, role in enumerate(roles) if role in (Role.COORDINATE, Role.SELECTOR))
+        places = (index for index, role in enumerate(roles) if role in (Role.COORDINATE, Role.SELECTOR))
+        is_fp16 = dtype == ir.DataType.FLOAT16
+        return tuple(index for index in places if not (is_fp16 and _is_learned_offset(node, index)))
     if op_of(node) == "Cast" and node.attributes.get_int("to") in (ir.DataType.INT32, ir.DataType.INT64):
         return (0,)
     return _RESIZE_COORDINATES if op_of(node) == "Resize" else _COORDINATES.get(op_of(node), ())
+
+
+def _is_learned_offset(node: ir.Node, index: int) -> bool:
+    """Whether an input holds offsets in pixels that come straight from a large layer with a small bias.
+
+    That layer rounds them to fp16 anyway, so to add its bias in fp32 would gain little and cost two passes.
+    """
+    if not OPERATORS[node.op_type].inputs[index].name.startswith("offset"):
+        return False
+    value, biases = node.inputs[index], list[np.ndarray | None]()
+    while (step := value and value.producer()) and op_of(step) in ("Add", "Reshape", "Transpose"):
+        value, *others = sorted(inputs_of(step), key=lambda operand: constant_of(operand) is not None)
+        biases += map(constant_of, others if step.op_type == "Add" else ())
+        value = value if step.op_type == "Add" else step.inputs[0]
+    if not step or op_of(step) not in ("Conv", "Gemm", "MatMul"):
+        return False
+    _, weight, *bias = map(constant_of, inputs_of(step))
+    is_small = (array is not None and np.abs(array).max(initial=0) <= _SMALL_OFFSET for array in (*biases, *bias))
+    return weight is not None and weight.size > _CHEAP_WEIGHTS and all(is_small)
 
 
 def mask_deciders(model: ir.Model) -> set[ir.Node]:
