@@ -22,7 +22,8 @@ from deformkit.runtimes.ort.session import Session, quiet_options
 from model_files import DEFORMABLE_SHAPES, PLUGIN, case_model, deformable_model, draw, from_text, run_python, save
 
 CUDA = "CUDAExecutionProvider"
-CONVOLUTIONS = [case for case in CASES if case.op_type.endswith("Conv2d")]
+NUMPY_CASES = [case for case in CASES if all(tensor.dtype != torch.bfloat16 for tensor in case.inputs())]
+CONVOLUTIONS = [case for case in NUMPY_CASES if case.op_type.endswith("Conv2d")]
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 
@@ -36,7 +37,7 @@ def fixed(model, *shape):
     return model
 
 
-@pytest.mark.parametrize("case", [c for c in CONVOLUTIONS if torch.bfloat16 not in (t.dtype for t in c.inputs())], ids=case_id)
+@pytest.mark.parametrize("case", CONVOLUTIONS, ids=case_id)
 def test_the_channels_last_ops_on_the_cpu(case, tmp_path):
     tensors, feed = case_model(case, tmp_path / "m.onnx")
     source = load_model(tmp_path / "m.onnx")

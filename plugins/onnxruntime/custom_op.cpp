@@ -7,8 +7,8 @@ namespace dk::ort {
 namespace {
 
 constexpr int kDomainVersion = 1;
-// For runtimes/ort/channels_last.py, which writes such nodes in memory only.
-constexpr const char* kChannelsLastDomain = "ai.deformkit.nhwc";
+// Channels-last nodes, which runtimes/ort writes in memory only.
+constexpr const char* kSessionDomain = "ai.deformkit.session";
 
 // Turns body's exception into a status. runtimes/ort/session.py looks for the message's first word.
 template <class Body>
@@ -50,7 +50,8 @@ struct CustomOp : OpTable {
     CreateKernelV2 = [](Self self, const Slot*, const NodeInfo* info, void** state) {
       std::string label;
       return status_of(label, [&] {
-        NodeKernel* node = create_node(of(self), info, label);
+        label = node_label(of(self).op, info);
+        NodeKernel* node = (&of(self).op == &kEpilogue ? create_epilogue : create_node)(of(self), info);
         node->label = std::move(label);
         *state = node;
       });
@@ -68,13 +69,16 @@ struct CustomOp : OpTable {
 // Never freed, since any session may point to it until the process ends.
 OrtCustomOpDomain* make_domain(bool channels_last) {
   OrtCustomOpDomain* domain;
-  check(api::CreateCustomOpDomain(channels_last ? kChannelsLastDomain : kDomain, &domain));
+  check(api::CreateCustomOpDomain(channels_last ? kSessionDomain : kDomain, &domain));
   for (int i = 0; const dk_operator* op = dk_operator_at(i); ++i) {
     if (channels_last && !(op->output_flags & DK_CHANNELS_LAST)) continue;
     for (const bool on_gpu : {false, true})
       for (const dk_dtype dtype : {DK_FLOAT32, DK_FLOAT16, DK_BFLOAT16})
         check(api::CustomOpDomain_Add(domain, new CustomOp({*op, dtype, on_gpu, channels_last})));
   }
+  if (channels_last)
+    for (const bool on_gpu : {false, true})
+      check(api::CustomOpDomain_Add(domain, new CustomOp({kEpilogue, DK_FLOAT16, on_gpu, false})));
   return domain;
 }
 

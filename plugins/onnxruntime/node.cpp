@@ -39,13 +39,6 @@ std::string read_text(auto read) {
   return text.c_str();
 }
 
-std::string node_label(const dk_operator& op, const NodeInfo* info) {
-  std::string name = read_text([&](char* text, size_t* size) { return api::KernelInfo_GetNodeName(info, text, size); });
-  if (name.empty())
-    name = read_text([&](char* text, size_t* size) { return api::KernelInfo_GetOutputName(info, 0, text, size); });
-  return std::string("Node ") + op.name + " '" + name + "': ";
-}
-
 using ConstantsPointer = std::unique_ptr<dk_constants, decltype(&dk_constants_destroy)>;
 
 // onnxruntime does not count an initializer that a run may override.
@@ -79,22 +72,11 @@ dk_tensor as_channels_first(const dk_tensor& stored) {
 }
 
 // The tensors of one run, as the C interface takes them.
-struct Tensors {
-  Tensors(const Variant& variant, const dk_kernel* kernel, Context* context) {
-    size_t given;
-    check(api::KernelContext_GetInputCount(context, &given));  // the schema keeps it within the operator's
-    count = int32_t(given);
-    for (int i = 0; i < count; ++i) {
-      const OrtValue* value;
-      check(api::KernelContext_GetInput(context, i, &value));
-      if (!value) continue;
-      TensorInfo* info;
-      check(api::GetTensorTypeAndShape(value, &info));
-      inputs[i] = describe(OwnedTensorInfo(info).get());
-      if (variant.is_channels_last(i)) inputs[i] = as_channels_first(inputs[i]);
-      check(api::GetTensorMutableData(const_cast<OrtValue*>(value), &data[i]));
-    }
-    throw_on_failure(dk_check(kernel, inputs, count, &output));
+struct Tensors : Inputs {
+  Tensors(const Variant& variant, const dk_kernel* kernel, Context* context) : Inputs(context) {
+    for (int i = 0; i < count; ++i)
+      if (variant.is_channels_last(i)) tensors[i] = as_channels_first(tensors[i]);
+    throw_on_failure(dk_check(kernel, tensors, count, &output));
     int64_t shape[DK_MAX_RANK];
     for (int axis = 0; axis < output.rank; ++axis)
       shape[variant.channels_last ? kChannelsLastAxis[axis] : axis] = output.shape[axis];
@@ -103,9 +85,7 @@ struct Tensors {
     if (variant.channels_last) output = as_channels_first(row_major(output.dtype, output.rank, shape));
   }
 
-  dk_tensor inputs[DK_MAX_INPUTS] = {}, output;
-  void* data[DK_MAX_INPUTS + 1] = {};
-  int32_t count;
+  dk_tensor output;
   OrtValue* result;
 };
 
@@ -116,7 +96,7 @@ struct CpuNode : NodeKernel {
   void compute(Context* context) const override {
     const Tensors call(variant, kernel.get(), context);
     const dk_thread_pool pool{parallel_for, context, 1};
-    throw_on_failure(dk_run_cpu_with_constants(kernel.get(), call.inputs, call.count, &call.output, call.data, &pool,
+    throw_on_failure(dk_run_cpu_with_constants(kernel.get(), call.tensors, call.count, &call.output, call.data, &pool,
                                                constants.get()));
   }
 
@@ -155,12 +135,10 @@ struct CudaNode : NodeKernel {
     const bool aligned =
         std::ranges::none_of(call.data, [](void* pointer) { return uintptr_t(pointer) % DK_ALIGNMENT; });
     size_t size;
-    throw_on_failure(dk_workspace_size(kernel.get(), call.inputs, call.count, &call.output, aligned, &size));
+    throw_on_failure(dk_workspace_size(kernel.get(), call.tensors, call.count, &call.output, aligned, &size));
     const Scratch workspace(context, call.result, size);
-    void* stream;
-    check(api::KernelContext_GetGPUComputeStream(context, &stream));
-    throw_on_failure(dk_run_cuda(kernel.get(), call.inputs, call.count, &call.output, call.data, workspace.pointer,
-                                 size, 0, stream));
+    throw_on_failure(dk_run_cuda(kernel.get(), call.tensors, call.count, &call.output, call.data, workspace.pointer,
+                                 size, 0, stream_of(context)));
   }
 
   const Variant& variant;
@@ -169,8 +147,29 @@ struct CudaNode : NodeKernel {
 
 }  // namespace
 
-NodeKernel* create_node(const Variant& variant, const NodeInfo* info, std::string& label) {
-  label = node_label(variant.op, info);
+std::string node_label(const dk_operator& op, const NodeInfo* info) {
+  std::string name = read_text([&](char* text, size_t* size) { return api::KernelInfo_GetNodeName(info, text, size); });
+  if (name.empty())
+    name = read_text([&](char* text, size_t* size) { return api::KernelInfo_GetOutputName(info, 0, text, size); });
+  return std::string("Node ") + op.name + " '" + name + "': ";
+}
+
+Inputs::Inputs(Context* context) {
+  size_t given;
+  check(api::KernelContext_GetInputCount(context, &given));  // the schema keeps it within the operator's
+  count = int32_t(given);
+  for (int i = 0; i < count; ++i) {
+    const OrtValue* value;
+    check(api::KernelContext_GetInput(context, i, &value));
+    if (!value) continue;
+    TensorInfo* info;
+    check(api::GetTensorTypeAndShape(value, &info));
+    tensors[i] = describe(OwnedTensorInfo(info).get());
+    check(api::GetTensorMutableData(const_cast<OrtValue*>(value), &data[i]));
+  }
+}
+
+NodeKernel* create_node(const Variant& variant, const NodeInfo* info) {
   KernelPointer kernel = create_kernel(variant.op, read_attributes(variant.op, info));
   if (variant.on_gpu) return new CudaNode(variant, std::move(kernel));
   return new CpuNode(variant, std::move(kernel), find_constants(info));

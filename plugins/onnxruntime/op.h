@@ -32,8 +32,13 @@ struct NodeKernel {
   std::string label;
 };
 
-// `label` is set as soon as it is known, for the message of a later failure.
-NodeKernel* create_node(const Variant& variant, const NodeInfo* info, std::string& label);
+NodeKernel* create_node(const Variant& variant, const NodeInfo* info);
+
+constexpr int32_t kLikeFirstInput = -1;  // as an output's rank: it has that input's shape
+extern const dk_operator kEpilogue;
+NodeKernel* create_epilogue(const Variant& variant, const NodeInfo* info);
+
+std::string node_label(const dk_operator& op, const NodeInfo* info);
 
 void infer_shape(const Variant& variant, OrtShapeInferContext* context);
 
@@ -57,5 +62,20 @@ inline dk_tensor describe(const TensorInfo* info) {
   if (rank <= DK_MAX_RANK) check(api::GetDimensions(info, shape, rank));
   return row_major(int32_t(dtype), int32_t(rank), shape);
 }
+
+inline void* stream_of(Context* context) {
+  void* stream;
+  check(api::KernelContext_GetGPUComputeStream(context, &stream));
+  return stream;
+}
+
+// The inputs of one run, with room for the output's pointer after theirs.
+struct Inputs {
+  explicit Inputs(Context* context);
+
+  dk_tensor tensors[DK_MAX_INPUTS] = {};
+  void* data[DK_MAX_INPUTS + 1] = {};
+  int32_t count;
+};
 
 }  // namespace dk::ort

@@ -38,11 +38,13 @@ Extent input_extent(const Variant& variant, const OrtShapeInferContext* context,
 
 void infer_shape(const Variant& variant, OrtShapeInferContext* context) {
   const dk_operator& op = variant.op;
+  const bool is_like_first = op.output_rank == kLikeFirstInput;
+  const int rank = is_like_first ? std::min<int>(describe(input_info(context, 0)).rank, DK_MAX_RANK) : op.output_rank;
   Extent extents[DK_MAX_RANK];
   int64_t values[DK_MAX_RANK];
   const char* names[DK_MAX_RANK];
-  for (int axis = 0; axis < op.output_rank; ++axis) {
-    const dk_extent_rule& rule = op.output_shape[axis];
+  for (int axis = 0; axis < rank; ++axis) {
+    const dk_extent_rule rule = is_like_first ? dk_extent_rule{1, {{0, axis}}} : op.output_shape[axis];
     Extent& extent = extents[axis] = input_extent(variant, context, rule.factors[0]);
     for (int i = 1; i < rule.count; ++i) {
       const int64_t factor = input_extent(variant, context, rule.factors[i]).value;
@@ -58,8 +60,8 @@ void infer_shape(const Variant& variant, OrtShapeInferContext* context) {
   const OwnedTensorInfo owner(info);
   // Not the custom op's own type: onnxruntime has one op infer for all that share its name.
   check(api::SetTensorElementType(info, Enum(describe(input_info(context, 0)).dtype)));
-  check(api::SetDimensions(info, values, op.output_rank));
-  check(api::SetSymbolicDimensions(info, names, op.output_rank));
+  check(api::SetDimensions(info, values, rank));
+  check(api::SetSymbolicDimensions(info, names, rank));
   check(api::ShapeInferContext_SetOutputTypeShape(context, 0, info));
 }
 

@@ -9,8 +9,8 @@ import onnx_ir as ir
 from deformkit.model_file import CustomNode, ModelFile
 from deformkit.operators import DOMAIN, DOMAIN_VERSION, Input
 
-CHANNELS_LAST_DOMAIN = f"{DOMAIN}.nhwc"  # as in plugins/onnxruntime/custom_op.cpp
-_TO_LAST, _TO_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
+SESSION_DOMAIN = f"{DOMAIN}.session"  # as in plugins/onnxruntime/custom_op.cpp
+TO_LAST, TO_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
 
 
 def gains_from_channels_last(model: ir.Model, uses_tf32: bool) -> bool:
@@ -24,11 +24,11 @@ def make_channels_last(source: ModelFile) -> None:
     for number, custom in enumerate(source.custom_nodes):
         if custom.kernel.operator.channels_last:
             _wrap(custom, f"deformkit.nhwc{number}")
-            source.model.opset_imports[CHANNELS_LAST_DOMAIN] = DOMAIN_VERSION
+            source.model.opset_imports[SESSION_DOMAIN] = DOMAIN_VERSION
 
 
 def _is_image(entry: Input) -> bool:
-    return entry.strided and len(entry.axes) == len(_TO_LAST) and entry.axes[0] == "N"
+    return entry.strided and len(entry.axes) == len(TO_LAST) and entry.axes[0] == "N"
 
 
 def _transpose(value: ir.Value | None, order: tuple[int, ...], name: str) -> ir.Node:
@@ -39,10 +39,10 @@ def _wrap(custom: CustomNode, prefix: str) -> None:
     old, inputs, before = custom.node, list(custom.node.inputs), []
     for index, entry in enumerate(custom.kernel.operator.inputs[: len(inputs)]):
         if _is_image(entry):
-            before.append(_transpose(inputs[index], _TO_LAST, f"{prefix}.{entry.name}"))
+            before.append(_transpose(inputs[index], TO_LAST, f"{prefix}.{entry.name}"))
             inputs[index] = before[-1].outputs[0]
     output = ir.val(f"{prefix}.output", custom.dtypes[0])
-    new = ir.Node(CHANNELS_LAST_DOMAIN, old.op_type, inputs, old.attributes.values(), outputs=[output], name=old.name)
-    after = _transpose(output, _TO_FIRST, f"{prefix}.back")
+    new = ir.Node(SESSION_DOMAIN, old.op_type, inputs, old.attributes.values(), outputs=[output], name=old.name)
+    after = _transpose(output, TO_FIRST, f"{prefix}.back")
     assert old.graph is not None
     ir.convenience.replace_nodes_and_values(old.graph, old, [old], [*before, new, after], old.outputs, after.outputs)

@@ -17,6 +17,7 @@ from deformkit.errors import DeformkitError, MachineError
 from deformkit.model_file import ModelFile, node_label, validated
 from deformkit.operators import DOMAIN
 from deformkit.runtimes.ort.channels_last import gains_from_channels_last, make_channels_last
+from deformkit.runtimes.ort.epilogues import fuse_epilogues
 from deformkit.runtimes.ort.packages import REINSTALL, require_one_package
 from deformkit.runtimes.ort.session import CPU_PROVIDER, Session, quiet_options
 
@@ -90,6 +91,7 @@ class CudaSession(Session):
         uses_tf32 = _is_on(settings.get("use_tf32"))
         settings = {"use_tf32": 0, "prefer_nhwc": int(gains_from_channels_last(source.model, uses_tf32)), **settings}
         if _is_on(settings["prefer_nhwc"]):
+            fuse_epilogues(source.model)
             make_channels_last(source)
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         super().__init__(source, options, [(CUDA_PROVIDER, settings), *later])
