@@ -29,6 +29,7 @@ import onnx
 import onnx_ir as ir
 
 import deformkit
+from deformkit.converting import converted
 from deformkit.model_file import load_model
 from deformkit.passes import pipeline
 from deformkit.passes.editing import Nodes, tidy
@@ -115,7 +116,7 @@ def _by_deformkit(original: Path, path: Path, portable: bool) -> None:
 def _for_peers(original: Path, path: Path) -> None:
     """Their kernels take one float type, and int64 tables."""
     with patch.multiple(pipeline, fold_attention_inputs=lambda *_: [], fold_convolutions=lambda *_: []):
-        result, _ = pipeline.converted(load_model(original), [], "fp16")
+        result, _ = converted(load_model(original), [], "fp16", verify=False)
     for custom in result.custom_nodes:
         casts = Nodes()
         for index, (value, dtype) in enumerate(zip(custom.node.inputs, custom.dtypes, strict=True)):

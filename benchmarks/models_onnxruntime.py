@@ -32,6 +32,7 @@ from model_timing import (
     record,
 )
 
+SETTINGS = {"NCHW": {}, "NHWC": {"prefer_nhwc": 1}, "NHWC fused bias": {"prefer_nhwc": 1, "fuse_conv_bias": 1}}
 Opened = tuple[Replay, Callable[[], Arrays], list[str]]  # with what reads the outputs, and with warnings
 
 
@@ -40,8 +41,8 @@ def open_ours(path: Path, feed: Arrays) -> Opened:
     return runtime.replay(feed), partial(runtime.run, feed), runtime.warnings
 
 
-def _open_plain(path: Path, feed: Arrays, nhwc: int, cuda_graph: bool) -> Opened:
-    settings = {"prefer_nhwc": nhwc, "enable_cuda_graph": int(cuda_graph)}
+def _open_plain(path: Path, feed: Arrays, settings: dict[str, int], cuda_graph: bool) -> Opened:
+    settings = {**settings, "enable_cuda_graph": int(cuda_graph)}
     session = ort.InferenceSession(path, trial_options(), [(CUDA_PROVIDER, settings)], enable_fallback=False)
     if CUDA_PROVIDER not in session.get_providers():
         raise RuntimeError("onnxruntime could not load its CUDA provider")
@@ -60,12 +61,12 @@ def _open_plain(path: Path, feed: Arrays, nhwc: int, cuda_graph: bool) -> Opened
     return Replay(run, cuda_graph, outputs()), outputs, []
 
 
-def open_stock(path: Path, feed: Arrays, nhwc: int) -> Opened:
+def open_stock(path: Path, feed: Arrays, settings: dict[str, int]) -> Opened:
     ort.preload_dlls()
     try:
-        return _open_plain(path, feed, nhwc, cuda_graph=True)
+        return _open_plain(path, feed, settings, cuda_graph=True)
     except Exception as error:  # onnxruntime's share no base class
-        replay, outputs, _ = _open_plain(path, feed, nhwc, cuda_graph=False)
+        replay, outputs, _ = _open_plain(path, feed, settings, cuda_graph=False)
         return replay, outputs, [" ".join(str(error).split())[:200]]
 
 
@@ -87,7 +88,7 @@ def main() -> int:
     jobs = {}
     for path in chosen_files(options):
         side = OURS if path.stem.startswith("ours") else STOCK
-        stock = {f"{path.stem} {layout}": partial(open_stock, nhwc=on) for on, layout in enumerate(("NCHW", "NHWC"))}
+        stock = {f"{path.stem} {name}": partial(open_stock, settings=chosen) for name, chosen in SETTINGS.items()}
         for variant, open_file in ({path.stem: open_ours} if side == OURS else stock).items():
             row = Row(path.parent.name, ONNXRUNTIME, side, variant)
             jobs[f"{row.model} {variant}"] = partial(record, options.csv, row, partial(measure, path, open_file))

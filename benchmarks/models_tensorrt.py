@@ -42,7 +42,7 @@ from peer_kernels import Peer, Peers
 from workloads import Workload
 
 SIDES = {"ours": OURS, "unfolded": PEER}
-PEER_TOLERANCE = 0.05  # some peers work out positions in fp16
+PEER_TOLERANCE = 0.2  # mmcv works out positions in fp16, which is off by 0.06 on a map 336 wide
 
 
 def peer_choices(peers: Peers, custom: CustomNode, inputs: list[Tensor], channels_last: set[str]) -> list[Choice]:

@@ -111,7 +111,7 @@ def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("weights", type=Path, help="the path of aliked-n16.pth")
     parser.add_argument("--device", choices=["cpu", "cuda"], help="default: a GPU where one works")
-    parser.add_argument("--precision", choices=list(LEAST_FOUND), default="fp32")
+    parser.add_argument("--precision", choices=list(LEAST_FOUND), default="fp16")
     parser.add_argument("--size", type=int, nargs=2, default=(480, 640), metavar=("HEIGHT", "WIDTH"))
     parser.add_argument("--keypoints", type=int, default=512, help="how many of the best to keep")
     parser.add_argument("--seconds", type=float, default=2, help="for how long each file is timed")

@@ -16,7 +16,6 @@ def test_the_server_finds_torchs_keypoints(shared, device, tmp_path, monkeypatch
     if not (weights := shared / "models" / "aliked-n16.pth").exists():
         pytest.skip(f"needs ALIKED's trained weights, {weights}")
     monkeypatch.syspath_prepend(Path(__file__).parents[1] / "samples")
-    precision = "fp16" if device == "cuda" else "fp32"
-    options = f"--device {device} --precision {precision} --size 128 160 --keypoints 100 --seconds 0".split()
+    options = f"--device {device} --precision fp16 --size 128 160 --keypoints 100 --seconds 0".split()
     assert import_module("aliked").main([str(weights), "--out", str(tmp_path), *options]) == 0
-    assert Counter(operators_in(tmp_path / f"aliked.{precision}.onnx"))["DeformConv2d"] == 4
+    assert Counter(operators_in(tmp_path / "aliked.fp16.onnx"))["DeformConv2d"] == 4

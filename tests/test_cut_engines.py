@@ -35,7 +35,7 @@ def model(tmp_path):
 
 def use_cut_engines(monkeypatch, offer=plugin_tactics):
     """Returns the list that takes each engine which is built."""
-    require("GPU")
+    require("gpu")
     engines = []
 
     def build_engine(source, profiles, *args, **kwargs):
@@ -81,7 +81,7 @@ def test_a_fault_in_a_plugin_is_located(model, monkeypatch):
 
 
 def test_tuning_keeps_the_outputs_and_each_step_is_profiled(model, tmp_path):
-    require("GPU")
+    require("gpu")
     deformkit.convert(model, tmp_path / "half.onnx", "fp16", shapes={"x": SHAPE})
     engine, feed = CutEngine(load_model(tmp_path / "half.onnx")), {"x": draw(*SHAPE)}
     engine.replay(feed).run()

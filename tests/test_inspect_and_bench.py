@@ -101,7 +101,7 @@ def test_compare_times_standard_operators_and_then_the_converted_model():
     assert report["speed_up"] == before["latency_ms"]["p50"] / after["latency_ms"]["p50"]
     assert 0 < report["differences"]["y"] < 1e-5
     text = invoke("bench theirs.onnx --compare --precision fp16 --shape x:3x8x6x7 --seconds 0")
-    assert "theirs.onnx converted to fp16, in onnxruntime on the CPU" in text
+    assert "in onnxruntime on the CPU:" in text and "theirs.onnx converted to fp16" in text
     assert text.splitlines()[-1].startswith("Speed-up: ")
 
 

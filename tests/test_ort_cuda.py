@@ -19,6 +19,7 @@ from deformkit.model_file import load_model
 from deformkit.runtimes import Settings, open_file
 from deformkit.runtimes.ort.channels_last import make_channels_last
 from deformkit.runtimes.ort.session import Session, quiet_options
+from deformkit.runtimes.ort.tensor_cores import shield_from_tf32
 from model_files import DEFORMABLE_SHAPES, PLUGIN, case_model, deformable_model, draw, from_text, run_python, save
 
 CUDA = "CUDAExecutionProvider"
@@ -110,6 +111,53 @@ def test_a_session_keeps_our_nodes_on_the_gpu_and_tf32_off(tmp_path):
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(compare, range(32)))
+
+
+def mixed_model(columns):
+    """An fp16 convolution, and beside it fp32 layers of each kind."""
+    inputs = "float16[1, 32, 8, 8] x, float[64, 64] z, float[2, 16, 16, 16] image"
+    outputs = "float16[1, 32, 6, 6] y, float[64, n] product, float[64, n] dense, float[2, 16, 14, 14] map"
+    nodes = """
+        y = Conv(x, w)
+        product = MatMul(z, matrix)
+        half = Cast <to = 10> (z)
+        rounded = Cast <to = 1> (half)
+        dense = Gemm <alpha = 0.5, transA = 1> (rounded, matrix, bias)
+        map = Conv(image, filters)"""
+    shapes = {"matrix": (64, columns), "bias": (columns,), "filters": (16, 16, 3, 3)}
+    weights = {name: draw(*shape) for name, shape in shapes.items()} | {"w": draw(32, 32, 3, 3, dtype=np.float16)}
+    return from_text(f"g ({inputs}) => ({outputs}) {{ {nodes} }}", **weights)
+
+
+def fp32_errors(runtime, path):
+    feed = {"x": draw(1, 32, 8, 8, dtype=np.float16), "z": draw(64, 64), "image": draw(2, 16, 16, 16)}
+    actual, expected = runtime.run(feed), open_file(path, Settings("cpu")).run(feed)
+    return [np.linalg.norm(actual[n] - expected[n]) / np.linalg.norm(expected[n]) for n in ("product", "dense", "map")]
+
+
+def test_fp32_layers_are_split_for_tf32_only_beside_more_fp16_weights(tmp_path):
+    assert not shield_from_tf32(mixed_model(1024)) and not shield_from_tf32(deformable_model())
+    path = save(model := mixed_model(32), tmp_path / "m.onnx")
+    assert shield_from_tf32(model)
+    assert [sum(node.op_type == kind for node in model.graph) for kind in ("MatMul", "Gemm", "Conv")] == [3, 2, 4]
+    assert max(fp32_errors(open_file(save(model, tmp_path / "split.onnx"), Settings("cpu")), path)) < 1e-6
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("columns", [32, 1024])
+@pytest.mark.parametrize("tf32", [False, True])
+def test_tf32_rounds_only_if_it_is_asked_for(tf32, columns, tmp_path):
+    path = save(mixed_model(columns), tmp_path / "m.onnx")
+    errors = fp32_errors(open_file(path, Settings("cuda", tf32=tf32)), path)
+    assert max(errors) > 1e-4 if tf32 else max(errors) < 3e-6, errors
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tf32", [False, True])
+def test_a_model_runs_in_bf16(tf32, tmp_path):
+    path = save(deformable_model(), tmp_path / "m.onnx")
+    report = deformkit.check(path, shapes=DEFORMABLE_SHAPES, precision="bf16", device="cuda", tf32=tf32)
+    assert report.stage_status(Stage.GPU) == Status.PASSED, report
 
 
 @pytest.mark.gpu

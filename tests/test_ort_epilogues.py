@@ -50,7 +50,7 @@ def fused_session(path, device):
     return source, Session(source, None, [CUDA_PROVIDER] if device == "cuda" and require_cuda(None) else None)
 
 
-@pytest.mark.parametrize("size", [5, 16])
+@pytest.mark.parametrize("size", [6, 16])
 @pytest.mark.parametrize("name", GRAPHS)
 def test_the_result_is_that_of_the_nodes(name, size, device, tmp_path):
     nodes, left = GRAPHS[name]

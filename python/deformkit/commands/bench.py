@@ -78,10 +78,11 @@ class ComparisonReport:
 
     def __str__(self) -> str:
         sides = {"before": self.before, "after": self.after}
-        lines = [f"At {self.before.inputs}, the median latency and the memory:"]
+        is_shared = self.before.runtime == self.after.runtime
+        lines = [f"Median latency and memory at {self.before.inputs}{f', in {self.after.runtime}' * is_shared}:"]
         for name, side in sides.items():
             figures = f"{side.latency_ms['p50']:9.3f} ms {side.memory_mib:7,.0f} MiB"
-            lines.append(f"  {name:6} {figures}  {side.file}, in {side.runtime}")
+            lines.append(f"  {name:6} {figures}  {side.file}{f', in {side.runtime}' * (not is_shared)}")
         worst = sorted(self.differences.items(), key=lambda item: -math.inf if item[1] is None else -item[1])
         errors = [f"{name!r} {'not comparable' if error is None else f'{error:.1e}'}" for name, error in worst]
         if rest := errors[_OUTPUTS_SHOWN:]:

@@ -10,13 +10,15 @@ from deformkit.model_file import CustomNode, ModelFile
 from deformkit.operators import DOMAIN, DOMAIN_VERSION, Input
 
 SESSION_DOMAIN = f"{DOMAIN}.session"  # as in plugins/onnxruntime/custom_op.cpp
+_LAYOUT_SENSITIVE = ("Conv", "ConvTranspose", "Pool", "BatchNormalization", "GridSample", "ToSpace", "ToDepth", "LRN")
 TO_LAST, TO_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
 
 
-def gains_from_channels_last(model: ir.Model, uses_tf32: bool) -> bool:
-    """It is the layout of the tensor cores, which cuDNN uses for half types and TF32."""
-    weights = (node.inputs[1] for node in model.graph.all_nodes() if node.op_type == "Conv" and not node.domain)
-    return any(uses_tf32 or (weight is not None and weight.dtype == ir.DataType.FLOAT16) for weight in weights)
+def can_be_channels_last(model: ir.Model) -> bool:
+    """onnxruntime moves these nodes to that layout whatever their type, and then finds no kernel for some types."""
+    nodes = (node for node in model.graph.all_nodes() if node.op_type.endswith(_LAYOUT_SENSITIVE))
+    dtypes = {value.dtype for node in nodes for value in node.inputs if value}
+    return dtypes.isdisjoint((ir.DataType.BFLOAT16, ir.DataType.DOUBLE))
 
 
 def make_channels_last(source: ModelFile) -> None:

@@ -11,15 +11,16 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 import onnxruntime as ort
-from onnx_ir.passes.common import NameFixPass
 
 from deformkit.errors import DeformkitError, MachineError
 from deformkit.model_file import ModelFile, node_label, validated
 from deformkit.operators import DOMAIN
-from deformkit.runtimes.ort.channels_last import gains_from_channels_last, make_channels_last
+from deformkit.passes.editing import fix_names
+from deformkit.runtimes.ort.channels_last import can_be_channels_last, make_channels_last
 from deformkit.runtimes.ort.epilogues import fuse_epilogues
 from deformkit.runtimes.ort.packages import REINSTALL, require_one_package
 from deformkit.runtimes.ort.session import CPU_PROVIDER, Session, quiet_options
+from deformkit.runtimes.ort.tensor_cores import shield_from_tf32
 
 CUDA_PROVIDER = "CUDAExecutionProvider"
 _INSTALL_LIBRARIES = "Run: pip install 'onnxruntime-gpu[cuda,cudnn]'"
@@ -86,13 +87,15 @@ class CudaSession(Session):
         later: Sequence[Any] = (),
     ) -> None:
         source, options = source.copy(), options or quiet_options()
-        NameFixPass()(source.model)
+        fix_names(source.model)
         self._float_nodes = _float_nodes(source)
-        uses_tf32 = _is_on(settings.get("use_tf32"))
-        settings = {"use_tf32": 0, "prefer_nhwc": int(gains_from_channels_last(source.model, uses_tf32)), **settings}
+        has_tensor_cores = _is_on(settings.get("use_tf32")) or shield_from_tf32(source.model)
+        is_last = has_tensor_cores and can_be_channels_last(source.model)  # it is the tensor cores' layout
+        settings = {"prefer_nhwc": int(is_last), **settings, "use_tf32": int(has_tensor_cores)}
         if _is_on(settings["prefer_nhwc"]):
             fuse_epilogues(source.model)
             make_channels_last(source)
+        fix_names(source.model)
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         super().__init__(source, options, [(CUDA_PROVIDER, settings), *later])
         if CUDA_PROVIDER not in self.get_providers():

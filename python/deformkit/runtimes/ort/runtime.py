@@ -21,6 +21,7 @@ from deformkit.shapes import Profile, Shape, noted_multiples, noted_profiles, re
 if TYPE_CHECKING:
     from deformkit.runtimes.ort.cuda_graph import BoundSession
 
+_ERRORS_ONLY = 3
 _BFLOAT16 = ir.DataType.BFLOAT16
 
 
@@ -51,6 +52,7 @@ class OrtRuntime(Runtime):
     @cached_property
     def _gpu(self) -> tuple[int, str] | None:
         """Its index and its name."""
+        ort.set_default_logger_severity(_ERRORS_ONLY)  # the CUDA provider warns there of what no user can change
         if self._settings.device:
             return require_cuda(self._settings.gpu_index) if self._settings.device == CUDA else None
         gpu, warnings = usable_gpu(self._settings.gpu_index)

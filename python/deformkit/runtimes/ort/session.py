@@ -7,12 +7,13 @@ from typing import Any
 from weakref import WeakSet
 
 import numpy as np
+import onnx_ir as ir
 import onnxruntime as ort
 from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
 
 from deformkit import native_libraries
 from deformkit.errors import InputError, MachineError
-from deformkit.model_file import REPLACE_UNKNOWN, ModelFile
+from deformkit.model_file import REPLACE_UNKNOWN, ModelFile, values
 from deformkit.shapes import noted_multiples, require_multiples
 
 CPU_PROVIDER = "CPUExecutionProvider"
@@ -89,7 +90,11 @@ class Session(ort.InferenceSession):
                 options.register_custom_ops_library(os.fsencode(native_libraries.ONNXRUNTIME.require()))
                 _registered.add(options)
             model = source.serialize(function_bodies=False)
-            super().__init__(model, options, providers or [CPU_PROVIDER], enable_fallback=False)
+            providers = providers or [CPU_PROVIDER]
+            # On the CPU, onnxruntime 1.32 crashes in this fusion on some fp16 models, such as ALIKED.
+            has_fp16 = any(value.dtype == ir.DataType.FLOAT16 for value in values(source.model))
+            disabled = ["MatmulTransposeFusion"] * (has_fp16 and providers[0] == CPU_PROVIDER)
+            super().__init__(model, options, providers, enable_fallback=False, disabled_optimizers=disabled)
 
     def _require_multiples(self, feed: Mapping[str, Any]) -> None:
         limited = {name: feed[name] for name in self._multiples if name in feed}
