@@ -12,14 +12,14 @@ import numpy as np
 import onnx_ir as ir
 import onnxruntime as ort
 import torch
-from deformkit.ort_adapter import KernelSession, NativeSession, quiet_options, specs_of
 from torch import Tensor, nn
 from torch.nn import functional
 
 import workloads
-from deformkit import native_libraries
 from deformkit.model_file import load_model
+from deformkit.numpy_kernels import specs_of
 from deformkit.onnx_graph import single_node_model
+from deformkit.runtimes.ort.session import Session, quiet_options
 from workloads import DETR_LEVELS, RTDETR_LEVELS, Workload
 
 CASES = [
@@ -33,7 +33,7 @@ CASES = [
 ]
 TOLERANCE = 1e-4
 STORED = ("weight", "bias")
-COLUMNS = ["case", "standard graph", "its time", "copies", "Python op", "ratio", "native op", "ratio"]
+COLUMNS = ("case", "standard graph", "its time", "deformkit", "ratio")
 
 
 class SampledDCNv4(nn.Module):
@@ -111,12 +111,6 @@ def run_and_time(session: ort.InferenceSession, arrays: dict[str, np.ndarray]) -
     return session.run(None, feed)[0], shortest_time(lambda: session.run(None, feed))
 
 
-def copy_time(arrays: list[np.ndarray]) -> float:
-    """The Python op's floor: onnxruntime-extensions copies its activations and its output on one thread."""
-    copies = [(np.empty_like(array), array) for array in arrays]
-    return shortest_time(lambda: [np.copyto(*pair) for pair in copies])
-
-
 def measure(workload: Workload, threads: int, path: Path) -> list[str]:
     def options() -> ort.SessionOptions:
         options = quiet_options()
@@ -131,15 +125,10 @@ def measure(workload: Workload, threads: int, path: Path) -> list[str]:
     ir.save(with_stored_weights(model, feed), path)
     expected, baseline = run_and_time(ort.InferenceSession(standard, options(), ["CPUExecutionProvider"]), feed)
     cells = [workload.name, "DeformConv" if workload.op_type == "DeformConv2d" else "GridSample", f"{baseline:.2f}"]
-    cells.append(f"{copy_time([expected, *(feed[name] for name in feed if name not in STORED)]):.2f}")
-    for session in (KernelSession, NativeSession):
-        if session is NativeSession and not native_libraries.ONNXRUNTIME.path:
-            return [*cells, "not built", ""]
-        output, time = run_and_time(session(load_model(path), options()), feed)
-        error = np.linalg.norm(output - expected) / np.linalg.norm(expected)
-        assert error < TOLERANCE, f"{workload.name}: {session.__name__} is {error:.1e} from the standard operators"
-        cells += [f"{time:.2f}", f"{baseline / time:.2f}"]
-    return cells
+    output, time = run_and_time(Session(load_model(path), options()), feed)
+    error = np.linalg.norm(output - expected) / np.linalg.norm(expected)
+    assert error < TOLERANCE, f"{workload.name} is {error:.1e} from the standard operators"
+    return [*cells, f"{time:.2f}", f"{baseline / time:.2f}"]
 
 
 def main() -> None:

@@ -17,6 +17,7 @@ from deformkit.runtimes.base import Arrays
 
 RESULTS = Path(__file__).parents[1] / "docs" / "whole_models.csv"
 ONNXRUNTIME, TENSORRT = "onnxruntime-gpu", "TensorRT-RTX"
+PLAIN = "onnxruntime-gpu, session.run"
 OURS, STOCK, PEER = "ours", "stock", "peer"
 STOCK_FILES = ["portable", "half", "mixed"]
 # Generous, since leaving out a fast stock file would flatter deformkit. Unrelated outputs are about 1 apart.

@@ -7,7 +7,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from chart import DOCS, FASTER, INK, SLOWER, save
-from model_timing import ONNXRUNTIME, OURS, PEER, RESULTS, STOCK, TENSORRT, Row, read_rows
+from model_timing import ONNXRUNTIME, OURS, PEER, PLAIN, RESULTS, STOCK, TENSORRT, Row, read_rows
 from model_zoo import MODELS
 
 HEADINGS = {
@@ -34,7 +34,7 @@ def speed_ups(fastest: Fastest, runtime: str) -> dict[str, float]:
 def table(fastest: Fastest) -> Iterator[str]:
     yield f"| {' | '.join(COLUMNS)} |"
     yield "| --- " * len(COLUMNS) + "|"
-    for runtime, label in ((ONNXRUNTIME, ONNXRUNTIME), (TENSORRT, f"{TENSORRT}, cut")):
+    for runtime, label in ((ONNXRUNTIME, ONNXRUNTIME), (TENSORRT, f"{TENSORRT}, cut"), (PLAIN, PLAIN)):
         for model, ratio in speed_ups(fastest, runtime).items():
             stock, ours = (fastest[model, runtime, side] for side in (STOCK, OURS))
             peer = fastest.get((model, runtime, PEER))

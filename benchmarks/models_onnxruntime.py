@@ -11,6 +11,7 @@ from pathlib import Path
 
 import onnxruntime as ort
 
+import deformkit
 from deformkit import runtimes
 from deformkit.runtimes.base import CUDA, Arrays, Replay
 from deformkit.runtimes.cuda.driver import Gpu
@@ -20,6 +21,7 @@ from jobs import run_jobs
 from model_timing import (
     ONNXRUNTIME,
     OURS,
+    PLAIN,
     STOCK,
     STOCK_FILES,
     Row,
@@ -70,6 +72,16 @@ def open_stock(path: Path, feed: Arrays, settings: dict[str, int]) -> Opened:
         return replay, outputs, [" ".join(str(error).split())[:200]]
 
 
+def open_plainly(path: Path, feed: Arrays, settings: dict[str, int] | None = None) -> Opened:
+    """As most programs call it: `session.run` on numpy arrays, with no CUDA graph."""
+    ort.preload_dlls()
+    opener = deformkit.ort_session if settings is None else ort.InferenceSession
+    session = opener(path, trial_options(), [(CUDA_PROVIDER, settings or {})])
+    run = partial(session.run, None, feed)
+    outputs = dict(zip((output.name for output in session.get_outputs()), run(), strict=True))
+    return Replay(run, False, outputs), lambda: outputs, []
+
+
 def measure(path: Path, open_file: Callable[[Path, Arrays], Opened], row: Row) -> Row:
     folder = path.parent
     ort.set_default_logger_severity(3)
@@ -84,13 +96,18 @@ def measure(path: Path, open_file: Callable[[Path, Arrays], Opened], row: Row) -
 
 
 def main() -> int:
-    options = parser_for(__doc__, ["ours", *STOCK_FILES]).parse_args()
+    parser = parser_for(__doc__, ["ours", *STOCK_FILES])
+    parser.add_argument("--plain", action="store_true", help="time session.run on numpy arrays, with no CUDA graph")
+    options = parser.parse_args()
+    runtime, ours, theirs = (
+        (PLAIN, open_plainly, open_plainly) if options.plain else (ONNXRUNTIME, open_ours, open_stock)
+    )
     jobs = {}
     for path in chosen_files(options):
         side = OURS if path.stem.startswith("ours") else STOCK
-        stock = {f"{path.stem} {name}": partial(open_stock, settings=chosen) for name, chosen in SETTINGS.items()}
-        for variant, open_file in ({path.stem: open_ours} if side == OURS else stock).items():
-            row = Row(path.parent.name, ONNXRUNTIME, side, variant)
+        stock = {f"{path.stem} {name}": partial(theirs, settings=chosen) for name, chosen in SETTINGS.items()}
+        for variant, open_file in ({path.stem: ours} if side == OURS else stock).items():
+            row = Row(path.parent.name, runtime, side, variant)
             jobs[f"{row.model} {variant}"] = partial(record, options.csv, row, partial(measure, path, open_file))
     return 0 if run_jobs(jobs, options.jobs, options.limit) else 1
 

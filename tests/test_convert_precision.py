@@ -195,3 +195,22 @@ def test_an_einsums_third_operand_is_no_bias(equation, operands, precision, tmp_
     path = write(tmp_path / "m.onnx", text, square=draw(96, 96, scale=0.1), gain=draw(96), k=np.int64([5]))
     assert [len(types) for types in input_types(convert(path, precision)[1], "Einsum")] == [3]
     assert conversion_error(path, precision) < {"fp16": 2e-3, "bf16": 2e-2}[precision]
+
+
+@pytest.mark.parametrize(
+    ("precision", "bias", "channels", "expected"),
+    [("fp16", 2, 32, "FLOAT16"), ("fp16", 100, 32, "FLOAT"), ("fp16", 2, 8, "FLOAT"), ("bf16", 2, 32, "FLOAT")],
+)
+def test_offsets_take_fp16_only_from_a_large_layer_with_a_small_bias(precision, bias, channels, expected, tmp_path):
+    model = from_text(
+        f"""g (float[1, {channels}, 9, 7] x) => (float[1, 4, 9, 7] y) {{
+            offset = Conv <pads = [1, 1, 1, 1]> (x, offset_weight, bias)
+            y = ai.deformkit.DeformConv2d <padding = [1, 1], {PLUGIN}> (x, offset, weight)
+        }}""",
+        offset_weight=draw(18, channels, 3, 3, scale=0.05),
+        bias=np.linspace(0, bias, 18, dtype=np.float32),
+        weight=draw(4, channels, 3, 3),
+    )
+    deformkit.convert(save(model, tmp_path / "m.onnx"), tmp_path / "out.onnx", precision)
+    (node,) = (node for node in ir.load(tmp_path / "out.onnx").graph if node.op_type == "DeformConv2d")
+    assert node.inputs[1].dtype.name == expected
