@@ -151,7 +151,7 @@ class Plugin(trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPluginV3OneRuntim
 
 
 class Creator(trt.IPluginCreatorV3One):
-    def __init__(self, operator: Operator, for_tensorrt: bool) -> None:
+    def __init__(self, operator: Operator, for_tensorrt: bool = False) -> None:
         trt.IPluginCreatorV3One.__init__(self)
         self.name = operator.name
         self.plugin_namespace = PLUGIN_NAMESPACE

@@ -44,7 +44,7 @@ class PluginHost:
         self.kernel = kernel
         self.formats = [tensor.desc.format for tensor in tensors]
         self.workspace_size: int = built.get_workspace_size(tensors[:-1], tensors[-1:])
-        self.tactics = range(kernel.operator.tactic_count + 1)  # a stored engine may hold any, offered today or not
+        self.tactics = list(range(kernel.operator.tactic_count + 1))  # a stored engine may hold any, offered or not
         self.plugin = creator.create_plugin(name, built.get_fields_to_serialize(), trt.TensorRTPhase.RUNTIME)
 
     @property
