@@ -195,7 +195,7 @@ def export_for_shapes(
     from deformkit.memory import ANY_GPU, host_limit
     from deformkit_torch.memory import require_room
 
-    given, multiples = next(iter(as_profiles(shapes)), {}), as_multiples(multiple_of)
+    given, multiples = (as_profiles(shapes) or [{}])[0], as_multiples(multiple_of)
     profile = {name: given[name] for name in _argument_order(model, given)}
     require_profile_multiples([profile], multiples)
     traced, dynamic_shapes = {}, {}
