@@ -5,6 +5,7 @@ kept in fp32, or a model refused, only for what both kinds show.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -228,10 +229,11 @@ class Trial:
 
     def _fault_on_generated(self, kernels: Kernels) -> str | None:
         for number, run in enumerate(run for runs in (self._runs, self._later) for run in runs if not run.has_nan):
-            if _count_infinite(_floats(kernels.evaluate(run.feed).outputs)) <= run.infinite:
-                if number:
-                    self._doubt()
-                return None
+            with suppress(InputError):  # an infinity may become an index that is out of range
+                if _count_infinite(_floats(kernels.evaluate(run.feed).outputs)) <= run.infinite:
+                    if number:
+                        self._doubt()
+                    return None
         return (
             "On generated inputs, the model's outputs are finite in fp32 and not in fp16. Nothing was written. "
             "Use --precision bf16, or give real data with --inputs"

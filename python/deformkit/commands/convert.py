@@ -12,6 +12,7 @@ from deformkit.model_file import load_model
 from deformkit.passes.pipeline import Conversion, require_loadable, save
 from deformkit.runtimes.tensorrt.trtexec import trtexec_advice, trtexec_command
 from deformkit.shapes import Shapes, known_profiles
+from deformkit.text import printable
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class ConvertReport:
     def __str__(self) -> str:
         nodes = ", ".join(f"{count} {name}" for name, count in self.nodes.items())
         done = [f"Wrote {self.model}", *self.conversion.lines(), f"deformkit nodes: {nodes or 'none'}"]
-        building = ["For an engine, run `deformkit build` on it, or:", self.trtexec, *self.advice]
+        building = ["For an engine, run `deformkit build` on it, or:", printable(self.trtexec), *self.advice]
         return "\n".join(map("\n  ".join, (done, building)))
 
 
