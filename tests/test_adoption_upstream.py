@@ -411,3 +411,15 @@ def test_half_precision_detector_on_the_gpu_is_as_accurate_as_the_original():
         with torch.autocast("cuda"):
             assert measure_errors(fast(x).logits, expected).relative_l2 < 1e-2
         assert measure_errors(fast.half()(x.half()).logits, expected).relative_l2 < 2e-2
+
+
+@pytest.mark.parametrize("edit", ["", "offset = offset.clamp(-50, 50)"])
+def test_kornias_convolution_is_replaced_unless_it_has_one_clamp_more(edit):
+    kornia = pytest.importorskip("kornia.feature.aliked.deform_conv2d")
+    namespace = {"__name__": "fork", "away": [kornia.deform_conv2d]}
+    arguments = "input, offset, weight, bias, stride, padding, dilation, mask"
+    exec(f"def deform_conv2d({arguments}):\n {edit}\n return away[0]({arguments})", namespace)
+    model = torch.nn.Module()
+    model.convolve = namespace["deform_conv2d"]
+    report = accelerate(model)
+    assert (bool(report.replaced), "also runs clamp" in str(report)) == (not edit, bool(edit))

@@ -4,6 +4,7 @@ A replacement takes upstream's arguments in upstream's order.
 """
 
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
@@ -44,6 +45,7 @@ class Core:
     replacement: Callable[..., Tensor]
     probes: Callable[[Noise], Iterator[Arguments]]
     parameters: tuple[str, ...] = ()  # that give it away under any other name
+    recipes: tuple[Counter[str], ...] = ()  # further operations that a known version runs, and how often
 
     @property
     def operations(self) -> frozenset[str]:
@@ -271,6 +273,11 @@ _ATTENTION_NAMES = (
 _UNEVEN_ATTENTION_NAMES = ("multi_scale_deformable_attention_v2", "deformable_attention_core_func_v2")
 
 # Where several fit a function's name or parameters, the first that computes the same is taken.
+# kornia writes torchvision's function in plain torch, in one way for inference and in another for training.
+_KORNIA = (
+    Counter(grid_sampler_2d=1, clamp=2, abs=1, ne=1, eq=1, logical_not=1, masked_fill=1),
+    Counter({"floor": 2, "a cast to torch.int64": 2, "ge": 8, "lt": 8, "bitwise_and": 12, "clamp": 4, "gather": 4}),
+)
 CORES = (
     Core("DCNv4", ("DCNv4Function",), dcnv4, partial(_dcn_probes, packed=True, step=(256,), has_remove_center=True)),
     *(
@@ -294,7 +301,7 @@ CORES = (
     Core("MSDeformAttn", _ATTENTION_NAMES, _attention, _attention_probes, _POINTS),
     Core("DeformConv2d", ("DeformConv2dFunction",), _plain_conv, _plain_conv_probes),
     Core("DeformConv2d", ("ModulatedDeformConv2dFunction",), modulated_conv, _modulated_conv_probes),
-    Core("DeformConv2d", ("deform_conv2d",), _torchvision_conv, _torchvision_conv_probes),
+    Core("DeformConv2d", ("deform_conv2d",), _torchvision_conv, _torchvision_conv_probes, recipes=_KORNIA),
     Core("MaskedConv2d", ("MaskedConv2dFunction",), _masked_conv, _masked_conv_probes),
     Core("TINShift", ("TINShiftFunction",), ops.tin_shift, _tin_shift_probes),
     Core("PSAMask", ("PSAMaskFunction",), psa_mask, _psa_mask_probes),

@@ -8,7 +8,8 @@ import builtins
 import inspect
 import re
 import warnings
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from itertools import count
@@ -125,12 +126,13 @@ def _traced(replacement: Replacement, arguments: Arguments, trace: Trace) -> Any
         with recording(trace):
             return replacement.original(*arguments)
     finally:  # An unknown operation counts even if it fails on these inputs.
-        _require_known(trace, COPIES | ARITHMETIC | replacement.core.operations, "it")
+        _require_known(trace, COPIES | ARITHMETIC | replacement.core.operations, "it", replacement.core.recipes)
 
 
-def _require_known(trace: Trace, known: frozenset[str], subject: str) -> None:
-    if unknown := sorted(trace.operations - known):
-        raise _Edited(f"{subject} also runs {', '.join(unknown)}")
+def _require_known(trace: Trace, known: frozenset[str], subject: str, recipes: Sequence[Counter[str]] = ()) -> None:
+    others = Counter({name: count for name, count in trace.operations.items() if name not in known})
+    if unknown := min((others - recipe for recipe in (Counter[str](), *recipes)), key=Counter.total):
+        raise _Edited(f"{subject} also runs {', '.join(sorted(unknown))}")
 
 
 def _differing(actual: Tensor, expected: Any) -> float:
@@ -195,7 +197,8 @@ def _require_same(replacement: Replacement, probes: list[Arguments]) -> None:
         half = Trace()
         with suppress(Exception):  # It need not take this type.
             _traced(replacement, _copied(probes[0], torch.float16), half)
-        _require_known(half, COPIES | ARITHMETIC | replacement.core.operations | _HALF_CAST, "in fp16 it")
+        known = COPIES | ARITHMETIC | replacement.core.operations | _HALF_CAST
+        _require_known(half, known, "in fp16 it", replacement.core.recipes)
     for probe in probes if is_function else ():
         try:
             result = replacement.original(*_copied(probe))

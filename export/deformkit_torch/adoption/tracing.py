@@ -1,5 +1,6 @@
 """Records which operations one of upstream's functions runs, and where it branches on a size."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -16,7 +17,7 @@ from deformkit_torch.calling import tensors_in
 # Views are always allowed. These too only make, copy or arrange elements.
 COPIES = frozenset(
     "_to_copy _unsafe_view cat clone copy empty empty_like empty_strided fill index index_select lift_fresh new_empty "  # noqa: SIM905
-    "new_zeros ones repeat stack unsafe_split zero zeros zeros_like".split()
+    "new_zeros ones promote_types repeat stack unsafe_split zero zeros zeros_like".split()
 )
 # Sums and products have no threshold, so two functions made of them that agree on noise agree on all data.
 ARITHMETIC = frozenset(
@@ -29,7 +30,7 @@ class Trace:
     """The operations that run in a `recording`. The comparison of sizes numbered `inverted` gives the other answer."""
 
     def __init__(self, inverted: int | None = None) -> None:
-        self.operations: set[str] = set()
+        self.operations: Counter[str] = Counter()
         self.comparisons, self.inverted = 0, inverted
 
 
@@ -58,7 +59,7 @@ class _Operations(TorchDispatchMode):
             name = "floor_divide"
         is_on_table = name in _ON_TABLES and not any(item.is_floating_point for item in dtypes)
         if (trace := _trace.get()) and not func.is_view and not is_on_table:
-            trace.operations.add(name)
+            trace.operations[name] += 1
         return func(*args, **(kwargs or {}))
 
 
