@@ -44,17 +44,6 @@ class Keypoints(torch.nn.Module):
         return features.keypoints, features.keypoint_scores, features.descriptors
 
 
-class Scores(torch.nn.Module):
-    """The network up to its map of scores [1, 1, H, W], which every convolution has a part in."""
-
-    def __init__(self, model: Keypoints) -> None:
-        super().__init__()
-        self.aliked = model.aliked
-
-    def forward(self, image: torch.Tensor) -> torch.Tensor:
-        return self.aliked.extract_dense_map(image)[1]
-
-
 class Agreement(NamedTuple):
     found: float  # the share of torch's keypoints
     similarity: float  # the mean cosine between their descriptors and torch's
@@ -92,12 +81,9 @@ def deploy(options: argparse.Namespace) -> dict[str, Agreement]:
     example = torch.from_numpy(first := images[PHOTOGRAPHS[0]])
     print(deformkit_torch.export(model, example, exported, input_names=["image"], output_names=OUTPUTS, dynamo=False))
     print(deformkit.convert(exported, converted, precision))
-    # Rounding may move a local maximum to the next pixel, which `check` would count as a wrong row of keypoints.
-    scores = options.out / "aliked_scores.onnx"
-    deformkit_torch.export(Scores(model), example, scores, input_names=["image"], output_names=["map"], dynamo=False)
-    print(check := deformkit.check(scores, inputs=photographs, precision=precision, device=device))
+    print(check := deformkit.check(exported, inputs=photographs, precision=precision, device=device))
     if not check.passed:
-        raise SystemExit(f"The check of {scores} failed")
+        raise SystemExit(f"The check of {exported} failed")
     print(
         deformkit.bench(exported, None, photographs, options.seconds, compare=True, precision=precision, device=device)
     )

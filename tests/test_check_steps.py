@@ -6,7 +6,7 @@ import pytest
 import deformkit
 from deformkit.checking.report import Stage, Status
 from foreign_files import write
-from model_files import draw, require
+from model_files import draw, from_text, require, save
 from stand_in_engines import StandIn
 
 # As in Mask2Former: each layer attends only where the layer before predicts a mask.
@@ -120,3 +120,24 @@ def test_masked_attention_on_a_gpu(as_engine, tmp_path):
     report = deformkit.check(path, engine, precision="fp16")
     assert report.passed, str(report)
     assert report.stage_status(Stage.ENGINE if engine else Stage.GPU) == Status.PASSED, report
+
+
+@pytest.mark.parametrize("fault", [None, lambda y: np.roll(y, 1, -1)], ids=["right", "moved"])
+def test_a_local_maximum_that_rounding_moves_is_a_near_tie(fault, tmp_path, monkeypatch):
+    model = from_text(
+        """g (float[1, 8, 64, 64] x) => (float[1, 1, 64, 64] y) {
+            logits = Conv <pads = [1, 1, 1, 1]> (x, w)
+            scores = Sigmoid(logits)
+            pooled = MaxPool <kernel_shape = [5, 5], pads = [2, 2, 2, 2]> (scores)
+            is_peak = Equal(scores, pooled)
+            y = Where(is_peak, scores, zero)
+        }""",
+        w=draw(1, 8, 3, 3, scale=0.05),
+        zero=np.zeros((), np.float32),
+    )
+    path = save(model, tmp_path / "m.onnx")
+    StandIn(monkeypatch, spoil_outputs=fault and (lambda outputs: outputs | {"y": fault(outputs["y"])}))
+    deformkit.build(path, tmp_path / "m.engine", precision="fp16")
+    report = deformkit.check(path, tmp_path / "m.engine")
+    assert report.passed == (fault is None), report
+    assert "Equal 'is_peak'" in report.of(Stage.CONVERSION)[0].detail

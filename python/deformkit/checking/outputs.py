@@ -69,9 +69,12 @@ def _settle(
 
 
 def _runs(guesses: list[Iterable[Pins]], run: _Run) -> Iterator[Result]:
+    """A wrong guess may be one that the model can't run on, and so may the runs that lead to a guess."""
     for series in guesses:
-        with suppress(InputError):  # a wrong guess may be one that the model can't run on
-            yield from map(run, series)
+        with suppress(InputError):
+            for pins in series:
+                with suppress(InputError):
+                    yield run(pins)
 
 
 def _fault(result: Result, tolerance: float) -> str | None:

@@ -15,7 +15,7 @@ from deformkit.model_file import ModelFile, infer_shapes, node_label
 from deformkit.passes.editing import FLOAT, FLOAT_TYPES, Nodes, inputs_of, op_of
 
 QUANTIZERS = "deformkit.quantizers"  # the pin that changes all their inputs, by this share
-_DIRECTIONS = {"Greater": 1, "GreaterOrEqual": 1, "Less": -1, "LessOrEqual": -1}
+_DIRECTIONS = {"Greater": 1, "GreaterOrEqual": 1, "Less": -1, "LessOrEqual": -1, "Equal": -1}
 _COPIERS = ("Cast", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Tile", "Slice")
 
 
@@ -36,6 +36,15 @@ def _is_sigmoid(value: ir.Value) -> bool:
     while (node := value.producer()) and op_of(node) in _COPIERS:
         value = inputs_of(node)[0]
     return node is not None and op_of(node) == "Sigmoid"
+
+
+def _loosen(nodes: Nodes, equal: ir.Node, shift: ir.Value) -> None:
+    """For `x == max_pool(x)`, which finds local maxima. A shift below 0 makes near values equal, and one above none."""
+    zero, gap = np.float32(0), nodes.op("Abs", nodes.op("Sub", *equal.inputs))
+    is_equal = nodes.op("And", nodes.op("Equal", *equal.inputs), nodes.op("Not", nodes.op("Greater", shift, zero)))
+    equal.replace_input_with(1, nodes.op("Less", nodes.op("Add", gap, shift), zero))
+    equal.replace_input_with(0, is_equal)
+    equal.op_type = "Or"
 
 
 class _Shown(NamedTuple):
@@ -60,7 +69,10 @@ class Steps:
             graph.inputs.append(shift := ir.val(pin, FLOAT))
             graph.outputs.extend([show(before, *pair, FLOAT) for pair in zip(node.inputs, outputs, strict=False)])
             graph.outputs.append(show(after, node.outputs[0], outputs[-1], ir.DataType.BOOL))
-            node.replace_input_with(0, before.op("Add", node.inputs[0], shift))
+            if node.op_type == "Equal":
+                _loosen(before, node, shift)
+            else:
+                node.replace_input_with(0, before.op("Add", node.inputs[0], shift))
             node.prepend(before.nodes)
             node.append(after.nodes)
 
