@@ -163,7 +163,7 @@ def test_a_node_that_became_its_body_fails_the_build_and_keeps_the_old_engine(de
 
 def test_bindings_that_hide_a_layers_plugin_still_build(deformable, tmp_path, monkeypatch):
     monkeypatch.setattr(sdk.trt.IPluginV3, "get_capability_interface", lambda *_: None)  # as before 10.4
-    assert deformkit.build(deformable, tmp_path / "m.engine").plugin_layers == 1
+    assert deformkit.build(deformable, tmp_path / "m.engine", DEFORMABLE_SHAPES).plugin_layers == 1
 
 
 def test_a_profile_that_the_operator_refuses(adapter, tmp_path, monkeypatch):
@@ -240,6 +240,9 @@ def test_on_a_gpu_that_tensorrt_cannot_serve_everything_says_what_to_install(tmp
 
     monkeypatch.setattr("deformkit.runtimes.cuda.driver.Gpu", OtherGpu)
     monkeypatch.setattr(engine, "Gpu", OtherGpu)
+    monkeypatch.setattr("deformkit.runtimes.ort.runtime.usable_gpu", lambda index: (None, []))
+    for probe in ("_gpu", "_onnxruntime_on_gpu"):  # they would call the driver
+        monkeypatch.setattr(f"deformkit.commands.doctor.{probe}", str)
     monkeypatch.setattr(engine, "_deserialize", lambda *_: None)
     advice = "can't run engines on another GPU. Install full TensorRT (pip install tensorrt-cu13)"
     paths = save(plain_model(), tmp_path / "m.onnx"), tmp_path / "m.engine"

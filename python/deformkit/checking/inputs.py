@@ -3,7 +3,6 @@
 import math
 import os
 from collections.abc import Mapping, Sequence
-from itertools import compress
 from pathlib import Path
 from typing import Any
 from zipfile import ZipFile
@@ -53,12 +52,11 @@ def input_files(inputs: Inputs) -> set[Path]:
 
 def _parts(inputs: Inputs) -> list[Any]:
     """Bare image paths become one `Images`."""
-    parts = list(inputs) if isinstance(inputs, list | tuple) else [] if inputs is None else [inputs]
-    is_image = [isinstance(part, str | os.PathLike) and is_image_path(part) for part in parts]
-    images = list(compress(parts, is_image))
-    return [part for part, found in zip(parts, is_image, strict=True) if not found] + (
-        [Images(images)] if images else []
-    )
+    parts: list[Any] = list(inputs) if isinstance(inputs, list | tuple) else [] if inputs is None else [inputs]
+    images, others = list[Any](), list[Any]()
+    for part in parts:
+        (images if isinstance(part, str | os.PathLike) and is_image_path(part) else others).append(part)
+    return [*others, Images(images)] if images else others
 
 
 def load_inputs(inputs: Inputs, source: ModelFile) -> dict[str, np.ndarray]:

@@ -98,8 +98,9 @@ def triton(
     # A model for a GPU is tried on one if this machine has it.
     settings = Settings(CPU if onnx else None if device == CUDA else device, tf32=tf32)
     opened, stated = _open(onnx or model, settings, shapes)
-    given = next(iter(load_feeds(inputs, opened.signature, stated)), {})
-    with prepared(opened, settings, stated, precision) as runtime:
+    feeds = load_feeds(inputs, opened.signature, stated)
+    given = feeds[0] if feeds else {}
+    with prepared(opened, settings, stated, precision, feeds=feeds) as runtime:
         contents = dict(kind.contents(Path(model), runtime, backend, warnings))
         configs.require_servable(runtime)
         profiles = stated or _assumed_profiles(runtime, given, kind.is_built)
