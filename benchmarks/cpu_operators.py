@@ -16,9 +16,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 import workloads
-from deformkit.model_file import load_model
-from deformkit.numpy_kernels import specs_of
+from deformkit.graph.model_file import load_model
 from deformkit.onnx_graph import single_node_model
+from deformkit.runtimes.numpy_kernels import specs_of
 from deformkit.runtimes.ort.session import Session, quiet_options
 from workloads import DETR_LEVELS, RTDETR_LEVELS, Workload
 

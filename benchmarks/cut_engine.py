@@ -17,16 +17,16 @@ from torch import Tensor
 
 from cut_plan import HWC8, Plan, build_phase_plugin, descriptions, make_plan, tensors_of
 from cutting import spec_of
-from deformkit.checking.graphs import by_name, operands
-from deformkit.errors import InputError
-from deformkit.model_file import CustomNode, ModelFile
+from deformkit.core.errors import InputError
+from deformkit.core.shapes import Profile
+from deformkit.graph.cutting import by_name, operands
+from deformkit.graph.model_file import CustomNode, ModelFile
 from deformkit.operators import DOMAIN
 from deformkit.runtimes.base import CUDA, Arrays, Replay, Runtime
 from deformkit.runtimes.tensorrt.callback_errors import Watch
 from deformkit.runtimes.tensorrt.note import read_note
 from deformkit.runtimes.tensorrt.plugin import creator_of
 from deformkit.runtimes.tensorrt.sdk import LOGGER, NAME, trt
-from deformkit.shapes import Profile
 from timing import gpu_microseconds
 
 Tensors = dict[str, Tensor]  # by name, as the steps so far have left them

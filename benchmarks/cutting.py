@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 
 import onnx_ir as ir
 
-from deformkit.checking.graphs import operands
+from deformkit.graph.cutting import operands
+from deformkit.graph.model_file import CustomNode, ModelFile, infer_shapes
 from deformkit.kernel import TensorSpec
-from deformkit.model_file import CustomNode, ModelFile, infer_shapes
 
 Step = ir.Model | CustomNode
 _CONVOLUTIONS = ("Conv", "ConvTranspose", "DeformConv2d", "MaskedConv2d")

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 
 import workloads
-from deformkit import native_libraries
+from deformkit.core import native_libraries
 from deformkit.kernel import Kernel, TensorSpec
 from deformkit.operators import OPERATORS, DType
 from deformkit.runtimes.tensorrt import formats, native_plugin

@@ -29,11 +29,11 @@ import onnx
 import onnx_ir as ir
 
 import deformkit
-from deformkit.converting import converted
-from deformkit.model_file import load_model
+from deformkit.building.conversion import converted
+from deformkit.graph.editing import Nodes, tidy
+from deformkit.graph.model_file import load_model
+from deformkit.graph.saving import save
 from deformkit.passes import pipeline
-from deformkit.passes.editing import Nodes, tidy
-from deformkit.passes.pipeline import save
 from jobs import CORES, run_jobs
 from static_graphs import specialised
 

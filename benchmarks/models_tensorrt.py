@@ -18,8 +18,8 @@ from torch import Tensor
 
 from cut_engine import Choice, LoadedPlan, plugin_tactics
 from cut_plan import make_plan
-from deformkit import native_libraries
-from deformkit.model_file import CustomNode, load_model
+from deformkit.core import native_libraries
+from deformkit.graph.model_file import CustomNode, load_model
 from deformkit.runtimes.cuda.driver import Gpu
 from deformkit.runtimes.tensorrt.sdk import NAME
 from jobs import run_jobs

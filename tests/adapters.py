@@ -5,7 +5,8 @@ import subprocess
 
 import pytest
 
-from deformkit import MachineError, native_libraries
+from deformkit import MachineError
+from deformkit.core import native_libraries
 
 ADAPTERS = ("python", "native")
 

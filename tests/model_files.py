@@ -13,8 +13,8 @@ import pytest
 import torch
 
 from deformkit import MachineError
-from deformkit.numpy_kernels import specs_of
 from deformkit.onnx_graph import attach_function_bodies, single_node_model
+from deformkit.runtimes.numpy_kernels import specs_of
 
 PLUGIN = 'plugin_namespace = "ai.deformkit", plugin_version = "1"'
 PLAIN_SHAPES = {"x": "1x3x8x8,2x3x16x12,4x3x24x24"}
@@ -112,7 +112,7 @@ def import_tensorrt():
 
 def plant_in_kernels(monkeypatch, fault):
     """Pass the output that `check` sees of each CPU kernel through `fault`."""
-    from deformkit.checking.reference import Kernels
+    from deformkit.comparing.reference import Kernels
 
     def observe(kernels, feed, right=Kernels.observe):
         result, runs = right(kernels, feed)

@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 
 from cases import CASES
-from deformkit.library import PATH
+from deformkit.core.library import PATH
 from deformkit.operators import OPERATORS
 from hostile import HOSTILE_CASES, has_level_table, with_hostile_numbers, with_odd_level_tables, with_wrong_level_tables
 from kernel_calls import Call, arrangements, precisions, strides_of, tactics

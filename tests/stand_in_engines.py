@@ -3,9 +3,9 @@
 import onnx_ir as ir
 
 from deformkit import MachineError
-from deformkit.checking.graphs import by_name, tapped
-from deformkit.checking.reference import Kernels
-from deformkit.model_file import validated
+from deformkit.comparing.reference import Kernels
+from deformkit.graph.cutting import by_name, tapped
+from deformkit.graph.model_file import validated
 from deformkit.runtimes import Settings
 from deformkit.runtimes.ort.runtime import OrtRuntime
 from deformkit.runtimes.tensorrt.note import read_note

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from deformkit import files
-from deformkit.errors import InputError
+from deformkit.core import files
+from deformkit.core.errors import InputError
 
 _WRAPPER_PREFIXES = re.compile(r"^(module\.|_orig_mod\.)+")  # of DataParallel and torch.compile
 _REMEDY = "Save the weights alone, with torch.save(model.state_dict(), path)"

@@ -8,7 +8,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 from torch.utils._sympy.printers import PythonPrinter
 
-from deformkit.shapes import Shape
+from deformkit.core.shapes import Shape
 
 Condition = Callable[[Mapping[str, Shape]], bool]
 

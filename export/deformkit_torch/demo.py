@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from deformkit.files import PathLike
-from deformkit.shapes import Shape
+from deformkit.core.files import PathLike
+from deformkit.core.shapes import Shape
 from deformkit_torch import nn as layers
 from deformkit_torch import ops
 from deformkit_torch.loading import export_for_shapes

@@ -18,8 +18,8 @@ from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 from torch.nn import Parameter
 
-from deformkit.errors import InputError
-from deformkit.library import ALIGNMENT
+from deformkit.core.errors import InputError
+from deformkit.core.library import ALIGNMENT
 from deformkit.operators import OPERATORS, Role
 from deformkit_torch import reference
 from deformkit_torch.arguments import as_pair, is_immutable

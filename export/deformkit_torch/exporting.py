@@ -15,9 +15,10 @@ import torch
 from torch import nn
 from torch.export import Dim
 
-from deformkit import files, progress
-from deformkit.errors import InputError
-from deformkit.shapes import METADATA_KEY, MULTIPLES_KEY, Profile, Shape, as_multiples, require_multiples
+from deformkit.core import files, progress
+from deformkit.core.errors import InputError
+from deformkit.core.shapes import Profile, Shape, as_multiples, require_multiples
+from deformkit.graph.profiles import METADATA_KEY, MULTIPLES_KEY
 from deformkit_torch.adoption.accelerating import accelerated
 from deformkit_torch.adoption.watching import watching
 from deformkit_torch.calling import Call, evaluating, is_eager, tensors_in

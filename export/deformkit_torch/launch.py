@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch._C._dynamo import guards
 
-from deformkit.errors import InputError
+from deformkit.core.errors import InputError
+from deformkit.core.library import ALIGNMENT
 from deformkit.kernel import BoundKernel, Kernel
-from deformkit.library import ALIGNMENT
 from deformkit.operators import OPERATORS
 from deformkit_torch.arguments import is_immutable
 from deformkit_torch.specs import common_device, describe, empty_output

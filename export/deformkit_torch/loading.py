@@ -18,10 +18,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from deformkit import progress
-from deformkit.errors import DeformkitError, InputError, MachineError
-from deformkit.files import PathLike
-from deformkit.shapes import Shape, as_multiples, as_profiles, require_profile_multiples, shapes_at
+from deformkit.core import progress
+from deformkit.core.errors import DeformkitError, InputError, MachineError
+from deformkit.core.files import PathLike
+from deformkit.core.shapes import Shape, as_multiples, as_profiles, require_profile_multiples, shapes_at
 from deformkit_torch.adoption.accelerating import accelerated
 from deformkit_torch.adoption.extensions import stand_in_extensions
 from deformkit_torch.calling import Call, named_tensors
@@ -192,7 +192,7 @@ def export_for_shapes(
     The file notes the shapes. `multiple_of` is as for `export`.
     """
     # Imported here, since running a model needs none of ONNX's libraries.
-    from deformkit.memory import ANY_GPU, host_limit
+    from deformkit.graph.memory import ANY_GPU, host_limit
     from deformkit_torch.memory import require_room
 
     given, multiples = (as_profiles(shapes) or [{}])[0], as_multiples(multiple_of)

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from deformkit.errors import TooLarge
-from deformkit.memory import host_limit
-from deformkit.shapes import Shape
+from deformkit.core.errors import TooLarge
+from deformkit.core.shapes import Shape
+from deformkit.graph.memory import host_limit
 from deformkit_torch.calling import Call, tensors_in
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from deformkit.errors import InputError
+from deformkit.core.errors import InputError
 from deformkit_torch.arguments import as_pair, as_tensor, fixed_extent
 from deformkit_torch.dispatch import Arguments, call
 

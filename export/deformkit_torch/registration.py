@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from deformkit.errors import InputError
+from deformkit.core.errors import InputError
 from deformkit.kernel import Kernel
 from deformkit.operators import OPERATORS, Operator
 from deformkit_torch import reference

@@ -7,7 +7,8 @@ from itertools import product, takewhile
 
 import onnx_ir as ir
 
-from deformkit.shapes import Profile, Shape, ShapeRange, shapes_at, trial_shapes
+from deformkit.core.shapes import Profile, Shape, ShapeRange, shapes_at
+from deformkit.graph.profiles import trial_shapes
 from deformkit_torch.conditions import Condition
 
 Shapes = dict[str, Shape]

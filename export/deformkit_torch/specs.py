@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from deformkit.errors import InputError
+from deformkit.core.errors import InputError
 from deformkit.kernel import Kernel, TensorSpec
 from deformkit.operators import DType, Operator, Role
 

@@ -16,15 +16,14 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from deformkit import progress
-from deformkit.checking.choices import Choice
-from deformkit.checking.compare import Outcome, compare, model_tolerance
-from deformkit.checking.reference import Kernels, dtypes_in
-from deformkit.checking.report import Status
-from deformkit.errors import DeformkitError, InputError
-from deformkit.files import PathLike
-from deformkit.model_file import ModelFile, load_model
-from deformkit.shapes import Profile, Shape, ShapeRange, format_shape, format_shapes
+from deformkit.comparing.choices import Choice
+from deformkit.comparing.compare import Outcome, Status, compare, model_tolerance
+from deformkit.comparing.reference import Kernels, dtypes_in
+from deformkit.core import progress
+from deformkit.core.errors import DeformkitError, InputError
+from deformkit.core.files import PathLike
+from deformkit.core.shapes import Profile, Shape, ShapeRange, format_shape, format_shapes
+from deformkit.graph.model_file import ModelFile, load_model
 from deformkit_torch.calling import Call, named_tensors, tensors_in
 from deformkit_torch.conditions import Condition
 from deformkit_torch.report import UnverifiedWarning

@@ -3,24 +3,24 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from deformkit.errors import CheckFailed, DeformkitError, InputError, MachineError
+from deformkit.core.errors import CheckFailed, DeformkitError, InputError, MachineError
 
 if TYPE_CHECKING:
-    from deformkit.commands.bench import bench
-    from deformkit.commands.build import build
-    from deformkit.commands.check import check
-    from deformkit.commands.convert import convert
-    from deformkit.commands.demo import demo
-    from deformkit.commands.doctor import doctor
-    from deformkit.commands.export import export
-    from deformkit.commands.inspect import inspect
-    from deformkit.commands.serve import serve
-    from deformkit.commands.triton import triton
+    from deformkit.api.demo import demo
+    from deformkit.api.doctor import doctor
+    from deformkit.api.export import export
+    from deformkit.api.inspect import inspect
+    from deformkit.api.session import ort_session
+    from deformkit.benchmarking.bench import bench
+    from deformkit.building.build import build
+    from deformkit.building.convert import convert
+    from deformkit.checking.check import check
     from deformkit.data.images import Images
-    from deformkit.opening import ort_session
     from deformkit.runtimes.tensorrt.engine import Engine
     from deformkit.runtimes.tensorrt.plugin import register_plugins
     from deformkit.runtimes.tensorrt.runner import Runner
+    from deformkit.serving.serve import serve
+    from deformkit.serving.triton import triton
 
 __all__ = [
     "CheckFailed",
@@ -45,14 +45,17 @@ __all__ = [
 ]
 
 # Imported on first use: each needs a heavy or optional library that the others do without.
-_COMMANDS = ("bench", "build", "check", "convert", "demo", "doctor", "export", "inspect", "serve", "triton")
 _MODULES = {
-    **{command: f"commands.{command}" for command in _COMMANDS},
+    **{name: f"api.{name}" for name in ("demo", "doctor", "export", "inspect")},
+    **{name: f"building.{name}" for name in ("build", "convert")},
+    **{name: f"serving.{name}" for name in ("serve", "triton")},
+    "bench": "benchmarking.bench",
+    "check": "checking.check",
+    "ort_session": "api.session",
     "Images": "data.images",
-    "ort_session": "opening",
     "Engine": "runtimes.tensorrt.engine",
-    "register_plugins": "runtimes.tensorrt.plugin",
     "Runner": "runtimes.tensorrt.runner",
+    "register_plugins": "runtimes.tensorrt.plugin",
 }
 
 

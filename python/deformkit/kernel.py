@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from deformkit.errors import InputError
-from deformkit.library import MAX_RANK, CField, CTensor, CThreadPool, native, raise_on_failure
+from deformkit.core.errors import InputError
+from deformkit.core.library import MAX_RANK, CField, CTensor, CThreadPool, native, raise_on_failure
 from deformkit.operators import OPERATORS, AttributeValue, DType, attribute_value
 
 _word = c_void_p.from_param  # a pointer or a size, in the form that ctypes passes on without a conversion

@@ -8,8 +8,8 @@ from functools import reduce
 from operator import mul
 from typing import Any
 
-from deformkit import library
-from deformkit.library import native
+from deformkit.core import library
+from deformkit.core.library import native
 
 DOMAIN = PLUGIN_NAMESPACE = "ai.deformkit"
 DOMAIN_VERSION = 1

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from deformkit.errors import InputError
+from deformkit.core.errors import InputError
 from deformkit_torch.adoption.cores import sampling_obstacle
 from deformkit_torch.adoption.rewriting import Finding, Rewriter
 from deformkit_torch.arguments import as_pair

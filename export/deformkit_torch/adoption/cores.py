@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from deformkit.errors import InputError
+from deformkit.core.errors import InputError
 from deformkit_torch import ops
 from deformkit_torch.adoption.tracing import Extent
 from deformkit_torch.arguments import as_pair, fixed_extent

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from deformkit.errors import MachineError
+from deformkit.core.errors import MachineError
 from deformkit_torch import nn, ops
 from deformkit_torch.adoption import cores
 from deformkit_torch.adoption.rebinding import bound

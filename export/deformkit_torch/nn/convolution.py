@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from deformkit.errors import InputError
+from deformkit.core.errors import InputError
 from deformkit_torch import ops
 from deformkit_torch.arguments import as_pair
 from deformkit_torch.nn.initialisation import zeroed

@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from deformkit.errors import InputError
+from deformkit.core.errors import InputError
 from deformkit_torch import ops
 
 

@@ -6,18 +6,18 @@ from functools import partial
 
 import onnx_ir as ir
 
-from deformkit.checking.choices import Arrays, Result
-from deformkit.checking.compare import Outcome, compare, is_stale, model_tolerance, node_tolerance
 from deformkit.checking.locating import Finding
-from deformkit.checking.outputs import Outcomes, compare_engine, compare_runs
 from deformkit.checking.rebuilding import Rebuilder
-from deformkit.checking.reference import Bodies, Kernels, NodeRun, dtypes_in
-from deformkit.checking.report import CheckReport, Comparison, Stage, Status
-from deformkit.checking.samples import Data, Sample
-from deformkit.errors import InputError, MachineError, TooLarge
-from deformkit.memory import host_limit, require_room
-from deformkit.model_file import ModelFile
-from deformkit.progress import step
+from deformkit.checking.report import CheckReport, Comparison, Stage
+from deformkit.comparing.choices import Arrays, Result
+from deformkit.comparing.compare import Outcome, Status, compare, is_stale, model_tolerance, node_tolerance
+from deformkit.comparing.outputs import Outcomes, compare_engine, compare_runs
+from deformkit.comparing.reference import Bodies, Kernels, NodeRun, dtypes_in
+from deformkit.core.errors import InputError, MachineError, TooLarge
+from deformkit.core.progress import step
+from deformkit.data.samples import Data, Sample
+from deformkit.graph.memory import host_limit, require_room
+from deformkit.graph.model_file import ModelFile
 from deformkit.runtimes.base import CPU, Settings
 
 _COPIES = 3  # that a run holds of its inputs and of the tensors at deformkit's nodes

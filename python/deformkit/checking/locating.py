@@ -10,17 +10,17 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from deformkit import files
 from deformkit.checking import reproducer
-from deformkit.checking.choices import Arrays
-from deformkit.checking.compare import Outcome
-from deformkit.checking.graphs import by_name, tapped
 from deformkit.checking.rebuilding import Rebuilder, chosen_names
-from deformkit.checking.reference import Bodies, Kernels, NodeRun, node_model
-from deformkit.checking.report import CheckReport, Comparison, Mismatch, Stage, Status
+from deformkit.checking.report import CheckReport, Comparison, Mismatch, Stage
 from deformkit.checking.tracing import Side, Trace
-from deformkit.errors import DeformkitError
-from deformkit.model_file import ModelFile, node_label
+from deformkit.comparing.choices import Arrays
+from deformkit.comparing.compare import Outcome, Status
+from deformkit.comparing.reference import Bodies, Kernels, NodeRun, node_model
+from deformkit.core import files
+from deformkit.core.errors import DeformkitError
+from deformkit.graph.cutting import by_name, tapped
+from deformkit.graph.model_file import ModelFile, node_label
 
 _REBUILT_IS_RIGHT = {
     Stage.ENGINE: "An engine built just now from this model, with its inner tensors as outputs, is right. So the named "

@@ -9,11 +9,11 @@ from html import escape
 
 import numpy as np
 
-from deformkit.checking.compare import LOCAL_FACTOR
 from deformkit.checking.locating import Finding
-from deformkit.checking.reference import NodeRun
-from deformkit.checking.report import HEADINGS, CheckReport, Comparison, Status
-from deformkit.shapes import format_shape
+from deformkit.checking.report import HEADINGS, CheckReport, Comparison
+from deformkit.comparing.compare import LOCAL_FACTOR, Status
+from deformkit.comparing.reference import NodeRun
+from deformkit.core.shapes import format_shape
 
 _DECADES = (-8, 1)  # that the bars span
 _LARGEST_SIDE, _MOST_IMAGES = 256, 8

@@ -1,11 +1,10 @@
 """Run one node's plugin on the GPU, in every tactic and layout that TensorRT might choose."""
 
-from deformkit.checking.compare import Outcome, compare
-from deformkit.checking.reference import NodeRun
-from deformkit.checking.report import Status
-from deformkit.errors import DeformkitError
-from deformkit.numpy_kernels import specs_of
+from deformkit.comparing.compare import Outcome, Status, compare
+from deformkit.comparing.reference import NodeRun
+from deformkit.core.errors import DeformkitError
 from deformkit.runtimes.cuda.driver import Gpu
+from deformkit.runtimes.numpy_kernels import specs_of
 from deformkit.runtimes.tensorrt.plugin_host import PluginContext, PluginHost
 
 

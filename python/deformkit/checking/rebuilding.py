@@ -9,18 +9,18 @@ from typing import ClassVar
 
 import numpy as np
 
-from deformkit.checking.choices import Arrays, choosing_nodes
-from deformkit.checking.graphs import by_name, tapped
+from deformkit.building.build import build
 from deformkit.checking.report import Stage
-from deformkit.commands.build import build
-from deformkit.errors import DeformkitError
-from deformkit.files import PathLike
-from deformkit.model_file import ModelFile, infer_shapes
-from deformkit.passes.editing import INT64
-from deformkit.passes.pipeline import save
+from deformkit.comparing.choices import Arrays, choosing_nodes
+from deformkit.core.errors import DeformkitError
+from deformkit.core.files import PathLike
+from deformkit.core.shapes import Profile
+from deformkit.graph.cutting import by_name, tapped
+from deformkit.graph.editing import INT64
+from deformkit.graph.model_file import ModelFile, infer_shapes
+from deformkit.graph.saving import save
 from deformkit.runtimes import Runtime, Settings
 from deformkit.runtimes.ort.runtime import OrtRuntime
-from deformkit.shapes import Profile
 
 
 def chosen_names(source: ModelFile) -> list[str]:

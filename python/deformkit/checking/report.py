@@ -5,13 +5,8 @@ from dataclasses import asdict, dataclass, field
 from enum import StrEnum
 from typing import Any
 
-from deformkit.text import printable_lines
-
-
-class Status(StrEnum):
-    PASSED = "passed"
-    FAILED = "failed"
-    NOT_RUN = "not run"
+from deformkit.comparing.compare import Status
+from deformkit.core.text import printable_lines
 
 
 class Stage(StrEnum):

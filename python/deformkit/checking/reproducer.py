@@ -11,14 +11,14 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from deformkit import files
-from deformkit.checking.choices import Arrays
-from deformkit.checking.graphs import by_name, operands, part
-from deformkit.checking.inputs import write_arrays
 from deformkit.checking.tracing import Trace
-from deformkit.errors import InputError
-from deformkit.model_file import ModelFile
-from deformkit.passes.pipeline import save
+from deformkit.comparing.choices import Arrays
+from deformkit.core import files
+from deformkit.core.errors import InputError
+from deformkit.data.feeds import write_arrays
+from deformkit.graph.cutting import by_name, operands, part
+from deformkit.graph.model_file import ModelFile
+from deformkit.graph.saving import save
 
 _METADATA_KEY = "deformkit.reproducer"
 _LONGEST_PREFIX = 50

@@ -7,15 +7,14 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
-from deformkit.checking.choices import Arrays, Pins
-from deformkit.checking.compare import Outcome
-from deformkit.checking.graphs import by_name, measuring, operands, tapped, varying
 from deformkit.checking.rebuilding import chosen_names
-from deformkit.checking.reference import Bodies, Kernels
-from deformkit.checking.report import Status
-from deformkit.checking.slack import measure_slack
-from deformkit.checking.steps import threshold_names
-from deformkit.model_file import ModelFile, infer_shapes
+from deformkit.comparing.choices import Arrays, Pins
+from deformkit.comparing.compare import Outcome, Status
+from deformkit.comparing.reference import Bodies, Kernels
+from deformkit.comparing.slack import measure_slack
+from deformkit.comparing.steps import threshold_names
+from deformkit.graph.cutting import by_name, measuring, operands, tapped, varying
+from deformkit.graph.model_file import ModelFile, infer_shapes
 
 # Runs the side under test. It returns the model's outputs and the named tensors, and the indices of each choice.
 Side = Callable[[list[str]], tuple[Arrays, list[np.ndarray]]]

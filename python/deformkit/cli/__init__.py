@@ -2,7 +2,8 @@
 
 import logging
 
-from deformkit.cli import checking, examination, exporting, machine, route, serving  # noqa: F401  (adds commands)
+# Importing them adds their commands.
+from deformkit.cli import building, checking, exporting, inspecting, machine, serving  # noqa: F401
 from deformkit.cli.base import app, end_cleanly_on_signals
 
 

@@ -10,9 +10,9 @@ from typing import Annotated, Any
 
 import typer
 
-from deformkit import progress
-from deformkit.errors import CheckFailed, DeformkitError, MachineError
-from deformkit.text import printable_lines
+from deformkit.core import progress
+from deformkit.core.errors import CheckFailed, DeformkitError, MachineError
+from deformkit.core.text import printable_lines
 
 app = typer.Typer(
     help="Take a PyTorch model with deformable operators to ONNX and TensorRT, and check the numbers.",

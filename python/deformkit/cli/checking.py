@@ -8,7 +8,7 @@ import typer
 import deformkit
 from deformkit.cli.base import Device, Json, Model, Portable, Precision, ShapeOptions, Tf32, app, run
 from deformkit.cli.inputs import with_inputs
-from deformkit.shapes import parse_options
+from deformkit.core.shapes import parse_options
 
 
 @app.command()

@@ -7,8 +7,8 @@ import typer
 
 import deformkit
 from deformkit.cli.base import Json, Output, ShapeOptions, app, run
-from deformkit.errors import InputError
-from deformkit.shapes import parse_options
+from deformkit.core.errors import InputError
+from deformkit.core.shapes import parse_options
 
 
 @app.command()

@@ -12,7 +12,7 @@ import typer
 import deformkit
 from deformkit.cli.base import Device, Json, Precision, ShapeOptions, Tf32, app, run
 from deformkit.cli.inputs import with_inputs
-from deformkit.shapes import parse_options
+from deformkit.core.shapes import parse_options
 
 Name = Annotated[str | None, typer.Option(help="The model's name. The default is the file's.")]
 Batching = Annotated[

@@ -1,1 +1,1 @@
-"""Inputs for a model: the user's own arrays and images."""
+"""Inputs for a model: the user's arrays and images, and generated ones for the rest."""

@@ -11,11 +11,11 @@ import numpy as np
 import onnx_ir as ir
 from PIL import Image, ImageOps
 
-from deformkit.errors import InputError
-from deformkit.files import PathLike
-from deformkit.memory import host_limit
-from deformkit.model_file import extents
-from deformkit.shapes import Profile, Shape
+from deformkit.core.errors import InputError
+from deformkit.core.files import PathLike
+from deformkit.core.shapes import Profile, Shape
+from deformkit.graph.memory import host_limit
+from deformkit.graph.model_file import extents
 
 MOST_RUNS = 16
 _MODES = {1: "L", 3: "RGB"}  # by the number of channels

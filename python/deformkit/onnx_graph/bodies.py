@@ -10,7 +10,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from deformkit.errors import InputError
+from deformkit.core.errors import InputError
 from deformkit.onnx_graph.backend import INTEGER, REAL, OnnxBackend, Symbol
 from deformkit.onnx_graph.formulas import FORMULAS
 from deformkit.operators import DOMAIN, DOMAIN_VERSION, OPERATORS, Attribute, Operator, Role

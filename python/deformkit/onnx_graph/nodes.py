@@ -5,7 +5,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from deformkit.errors import InputError
+from deformkit.core.errors import InputError
 from deformkit.kernel import Kernel, TensorSpec
 from deformkit.onnx_graph.bodies import OVERLOAD_IR_VERSION, attach_function_bodies, attribute_type
 from deformkit.operators import DOMAIN, PLUGIN_NAMESPACE, PLUGIN_VERSION

@@ -17,10 +17,12 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from deformkit.errors import DeformkitError
-from deformkit.model_file import extents, infer_shapes
-from deformkit.passes.dependence import SIZED_BY_VALUES, Dependence
-from deformkit.passes.editing import FLOAT, Change, Nodes, Unsupported, constant_of, inputs_of, name_of, op_of, tidy
+from deformkit.core.errors import DeformkitError
+from deformkit.core.progress import step
+from deformkit.graph.dependence import SIZED_BY_VALUES, Dependence
+from deformkit.graph.editing import FLOAT, Nodes, constant_of, inputs_of, name_of, op_of, tidy
+from deformkit.graph.model_file import extents, infer_shapes
+from deformkit.passes.changes import Change, Unsupported
 from deformkit.passes.layouts import Layout, find_layout
 from deformkit.passes.probe import Observation, Probe
 from deformkit.passes.sampling_region import (
@@ -33,7 +35,6 @@ from deformkit.passes.sampling_region import (
     nodes_between,
     rearrangements,
 )
-from deformkit.progress import step
 
 _TOLERANCE = 2e-4  # a sample on a level 2000 wide is off by this much in fp32; a wrong layout is off by about 1
 _EXACT_INTEGERS = 1 << 24  # of fp32

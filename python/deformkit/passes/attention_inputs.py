@@ -11,15 +11,12 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from deformkit.errors import DeformkitError
-from deformkit.operators import DOMAIN
-from deformkit.passes.dependence import SIZED_BY_VALUES, Dependence
-from deformkit.passes.editing import (
+from deformkit.core.errors import DeformkitError
+from deformkit.graph.dependence import SIZED_BY_VALUES, Dependence
+from deformkit.graph.editing import (
     FLOAT,
     REFERENCE_POINTS,
-    Change,
     Nodes,
-    Unsupported,
     constant_of,
     inputs_of,
     name_of,
@@ -27,6 +24,8 @@ from deformkit.passes.editing import (
     set_attributes,
     tidy,
 )
+from deformkit.operators import DOMAIN
+from deformkit.passes.changes import Change, Unsupported
 from deformkit.passes.probe import Observation, Probe
 from deformkit.passes.sampling_region import affine_step, ancestors, data_inputs, is_sequence, moves, nodes_between
 

@@ -11,12 +11,13 @@ from functools import cache
 import numpy as np
 import onnx_ir as ir
 
-from deformkit.errors import DeformkitError
-from deformkit.model_file import values
+from deformkit.core.errors import DeformkitError
+from deformkit.core.shapes import Shape, format_shapes
+from deformkit.graph.editing import HALF_TYPES, inputs_of
+from deformkit.graph.model_file import values
 from deformkit.operators import DOMAIN
-from deformkit.passes.editing import HALF_TYPES, Unsupported, inputs_of
+from deformkit.passes.changes import Unsupported
 from deformkit.passes.probe import Probe
-from deformkit.shapes import Shape, format_shapes
 
 _TOLERANCE, _HALF_TOLERANCE = 1e-3, 2e-2  # weights that took in a scale have been rounded again
 _LOCAL_FACTOR = 10

@@ -10,10 +10,11 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
-from deformkit.model_file import infer_shapes
+from deformkit.graph.constants import channel_count, evaluate
+from deformkit.graph.editing import add_initializer, inputs_of, name_of, op_of, set_attributes, tidy
+from deformkit.graph.model_file import infer_shapes
 from deformkit.operators import DOMAIN
-from deformkit.passes.constants import channel_count, evaluate
-from deformkit.passes.editing import Change, add_initializer, inputs_of, name_of, op_of, set_attributes, tidy
+from deformkit.passes.changes import Change
 from deformkit.passes.sampling_region import only_reader
 
 _OFFSET, _WEIGHT, _BIAS, _MASK = 1, 2, 3, 4

@@ -8,8 +8,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from deformkit.operators import DOMAIN, OPERATORS, Role
-from deformkit.passes.editing import (
+from deformkit.graph.editing import (
     FLOAT,
     REFERENCE_POINTS,
     SHAPE_READERS,
@@ -19,6 +18,7 @@ from deformkit.passes.editing import (
     subgraphs,
     takes_offsets,
 )
+from deformkit.operators import DOMAIN, OPERATORS, Role
 
 _PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum", "Attention")
 # These accumulate in fp32 whatever their tensors' type.

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from deformkit.passes.editing import Nodes
-from deformkit.shapes import Shape
+from deformkit.core.shapes import Shape
+from deformkit.graph.editing import Nodes
 
 
 class Layout(NamedTuple):

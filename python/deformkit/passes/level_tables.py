@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from deformkit.errors import InputError
+from deformkit.core.errors import InputError
+from deformkit.core.shapes import Profile, format_shapes, shapes_at
+from deformkit.graph.constants import evaluate
+from deformkit.graph.editing import inputs_of
+from deformkit.graph.model_file import ModelFile, extents, infer_shapes, values
 from deformkit.kernel import Kernel
-from deformkit.model_file import ModelFile, extents, infer_shapes, values
-from deformkit.numpy_kernels import run_kernel
-from deformkit.passes.constants import evaluate
-from deformkit.passes.editing import inputs_of
-from deformkit.shapes import Profile, format_shapes, shapes_at
+from deformkit.runtimes.numpy_kernels import run_kernel
 
 _LARGEST_S = 2**30 - 1
 

@@ -3,13 +3,11 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import IdentityEliminationPass
 
-from deformkit.errors import InputError
-from deformkit.model_file import infer_shapes, values
-from deformkit.passes.editing import (
+from deformkit.core.errors import InputError
+from deformkit.graph.editing import (
     FLOAT,
     FLOAT_TYPES,
     HALF_TYPES,
@@ -22,8 +20,10 @@ from deformkit.passes.editing import (
     op_of,
     tidy,
 )
+from deformkit.graph.model_file import infer_shapes, values
+from deformkit.graph.opset import require_opset
+from deformkit.graph.widening import widen
 from deformkit.passes.fp32_rules import Fp32Plan, is_layer, mask_deciders
-from deformkit.passes.opset import require_opset
 
 PRECISIONS = {"fp32": FLOAT, "fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
 # Given the model in fp32 and what the rules make of it, the further nodes that must stay in fp32.
@@ -71,30 +71,6 @@ def _layers(model: ir.Model, dtype: ir.DataType) -> Layers:
     others, deciders = [node for node in layers if node.outputs[0].dtype != dtype], mask_deciders(model)
     mask_layers = [name_of(node) for node in others if node in deciders]
     return Layers(len(layers) - len(others), list(map(name_of, others)), mask_layers)
-
-
-def widen(model: ir.Model) -> None:
-    """Compute in fp32 what the model computes in fp16 or bf16, its inputs and outputs included."""
-    for value in dict.fromkeys(values(model)):
-        tensor = value.const_value
-        if isinstance(tensor, ir.ExternalTensor) and tensor.dtype in HALF_TYPES:  # may not fit in a protobuf
-            uses, cast = value.uses(), Nodes()
-            wide = cast.cast(value, FLOAT)
-            insert_after(value, cast.nodes)
-            for node, index in uses:
-                node.replace_input_with(index, wide)
-            continue
-        if tensor is not None and tensor.dtype in HALF_TYPES:
-            value.const_value = ir.Tensor(tensor.numpy().astype(np.float32), name=value.name)
-        if value.dtype in HALF_TYPES:
-            is_sequence = isinstance(value.type, ir.SequenceType)
-            value.type = ir.SequenceType(ir.TensorType(FLOAT)) if is_sequence else ir.TensorType(FLOAT)
-    for node in model.graph.all_nodes():
-        for name, item in list(node.attributes.items()):
-            if item.type == ir.AttributeType.TENSOR and item.value.dtype in HALF_TYPES:
-                node.attributes[name] = ir.AttrTensor(name, ir.Tensor(item.value.numpy().astype(np.float32)))
-            elif name in ("to", "dtype", "output_dtype") and item.value in HALF_TYPES:
-                node.attributes[name] = ir.AttrInt64(name, FLOAT)
 
 
 def _widen_inside(model: ir.Model) -> None:

@@ -10,15 +10,16 @@ import numpy as np
 import onnx_ir as ir
 import onnxruntime as ort
 
-from deformkit.errors import DeformkitError
-from deformkit.memory import require_room_for_run
-from deformkit.model_file import ModelFile, validated
+from deformkit.core.errors import DeformkitError
+from deformkit.core.shapes import Profile, Shape, format_shapes
+from deformkit.graph.editing import FLOAT, constant_of, tidy
+from deformkit.graph.memory import require_room_for_run
+from deformkit.graph.model_file import ModelFile, validated
+from deformkit.graph.widening import widen
 from deformkit.operators import DOMAIN, DOMAIN_VERSION
-from deformkit.passes.editing import FLOAT, Unsupported, constant_of, tidy
-from deformkit.passes.precision import widen
+from deformkit.passes.changes import Unsupported
 from deformkit.passes.trials import Trials
 from deformkit.runtimes.ort.session import Session, translated_errors, trial_options
-from deformkit.shapes import Profile, Shape, format_shapes
 
 
 class Observation(NamedTuple):

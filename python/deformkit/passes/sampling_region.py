@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from deformkit.passes.editing import FLOAT_TYPES, SHAPE_READERS, Unsupported, constant_of, inputs_of, op_of
+from deformkit.graph.editing import FLOAT_TYPES, SHAPE_READERS, constant_of, inputs_of, op_of
+from deformkit.passes.changes import Unsupported
 
 # These only move or select the elements of their first input.
 _MOVES = (

@@ -9,10 +9,11 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from deformkit.errors import DeformkitError
-from deformkit.model_file import ModelFile, extents
-from deformkit.passes.editing import Unsupported
-from deformkit.shapes import Profile, Shape, noted_multiples
+from deformkit.core.errors import DeformkitError
+from deformkit.core.shapes import Profile, Shape
+from deformkit.graph.model_file import ModelFile, extents
+from deformkit.graph.profiles import noted_multiples
+from deformkit.passes.changes import Unsupported
 
 Run = Callable[[dict[str, Shape]], None]  # raises DeformkitError if the model does not take the shapes
 _Point = tuple[int, ...]  # a value for each dynamic extent

@@ -3,8 +3,8 @@
 from importlib import import_module
 from pathlib import Path
 
-from deformkit import files
-from deformkit.errors import InputError
+from deformkit.core import files
+from deformkit.core.errors import InputError
 from deformkit.runtimes.base import Runtime, Settings
 
 __all__ = ["Runtime", "Settings", "open_file", "runtime_for"]

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from deformkit.errors import InputError
-from deformkit.model_file import ModelFile, extents
-from deformkit.shapes import Profile, Shape
+from deformkit.core.errors import InputError
+from deformkit.core.shapes import Profile, Shape
+from deformkit.graph.model_file import ModelFile, extents
 
 Arrays = Mapping[str, np.ndarray]
 CPU, CUDA = "cpu", "cuda"

@@ -14,7 +14,7 @@ import numpy as np
 import onnx_ir as ir
 import triton_python_backend_utils as triton
 
-from deformkit.errors import DeformkitError, InputError, MachineError
+from deformkit.core.errors import DeformkitError, InputError, MachineError
 from deformkit.runtimes import Settings, open_file
 from deformkit.runtimes.base import CPU, CUDA, Arrays
 from deformkit.runtimes.cuda import dlpack

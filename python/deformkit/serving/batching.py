@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from deformkit.errors import InputError
-from deformkit.memory import require_room
+from deformkit.core.errors import InputError
+from deformkit.core.shapes import Profile
+from deformkit.graph.memory import require_room
 from deformkit.runtimes.base import Arrays, Runtime
-from deformkit.shapes import Profile
 
 DEFAULT_LIMIT = 32
 _TOLERANCE = 1e-3  # of a row's answer

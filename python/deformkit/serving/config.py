@@ -9,9 +9,9 @@ import numpy as np
 import onnx_ir as ir
 from google.protobuf import text_format
 
-from deformkit import files
-from deformkit.errors import InputError, MachineError
-from deformkit.model_file import extents
+from deformkit.core import files
+from deformkit.core.errors import InputError, MachineError
+from deformkit.graph.model_file import extents
 from deformkit.runtimes.base import CPU, CUDA, Arrays, Runtime
 from deformkit.serving import FORMAT, FORMAT_PARAMETER, LIMITS_PARAMETER, MODEL_PARAMETER, TF32_PARAMETER
 from deformkit.serving.limits import Limits

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from deformkit import files, native_libraries
-from deformkit.errors import InputError, MachineError
-from deformkit.model_file import ModelFile
+from deformkit.core import files, native_libraries
+from deformkit.core.errors import InputError, MachineError
+from deformkit.graph.model_file import ModelFile
 from deformkit.operators import PLUGIN_NAMESPACE
 from deformkit.runtimes import Runtime, runtime_for
 from deformkit.runtimes.base import CPU, CUDA

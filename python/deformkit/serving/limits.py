@@ -4,9 +4,9 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Self
 
-from deformkit.errors import InputError
+from deformkit.core.errors import InputError
+from deformkit.core.shapes import Shape, format_shapes, require_multiples
 from deformkit.runtimes.base import Arrays
-from deformkit.shapes import Shape, format_shapes, require_multiples
 
 
 class Limits(NamedTuple):

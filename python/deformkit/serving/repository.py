@@ -22,9 +22,9 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import Message
 
-from deformkit import files, native_libraries
-from deformkit.errors import InputError
-from deformkit.model_file import ModelFile
+from deformkit.core import files, native_libraries
+from deformkit.core.errors import InputError
+from deformkit.graph.model_file import ModelFile
 
 CONFIG = "config.pbtxt"
 ONNX_FILE, ENGINE_FILE, PYTHON_FILE = "model.onnx", "model.plan", "model.py"

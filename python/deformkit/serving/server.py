@@ -4,123 +4,42 @@ import logging
 import os
 import re
 import signal
-import site
-import socket
 import subprocess
 import sys
-import sysconfig
 import time
-import venv
 import weakref
 from collections import deque
 from concurrent.futures import Future
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from http.client import HTTPConnection, HTTPException
-from importlib.util import find_spec
 from ipaddress import ip_address
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from threading import Event, Thread
-from typing import Any, NamedTuple, NoReturn, Self
+from typing import Any, NoReturn, Self
 
-from deformkit.errors import InputError, MachineError
+from deformkit.core.errors import InputError, MachineError
+from deformkit.core.text import printable
 from deformkit.runtimes.base import CUDA
 from deformkit.serving import WARNING_PREFIX
-from deformkit.text import printable
+from deformkit.serving.address import Address, choose_address
+from deformkit.serving.installation import (
+    _assemble_backend,
+    _environment,
+    _mirror_interpreter,
+)
 
 START_SECONDS = 600
 GRACE_SECONDS = 5  # for requests that are under way when the server is told to stop
 _LOG = logging.getLogger("deformkit.triton")
-_STUB = "triton_python_backend_stub"
 _POLL_SECONDS = 0.05
 # Its log's information and tables, what it says of a machine without a GPU, and of an end with idle clients.
 _ROUTINE = re.compile(r"^I\d{4} |^[+|\n]|pinned system memory|CudaDriverHelper|^Signal \(15\)|Exit timeout expired")
 _LOAD_FAILURE = re.compile(r"(failed to load '.*?)(\\n\\nAt:|\"$)")  # without its traceback
 _NEEDS_MACHINE = re.compile("MachineError|no GPUs are available")
-_PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 # prctl(PR_SET_PDEATHSIG, SIGTERM), so that the server also ends if this process is killed.
 _LAUNCHER = "import ctypes, os, sys; ctypes.CDLL(None).prctl(1, 15); os.execv(sys.argv[1], sys.argv[1:])"
-
-
-class Address(NamedTuple):
-    host: str
-    http: int
-    grpc: int
-    metrics: int
-
-
-def choose_address(host: str, http: int, grpc: int | None, metrics: int | None) -> Address:
-    """Check that the ports are free. Port 0 is any free one. The last two default to those after HTTP's."""
-    wanted = {"http": http, "grpc": grpc, "metrics": metrics}
-    ports = []
-    try:
-        host = socket.gethostbyname(host)
-    except (OSError, UnicodeError):
-        raise InputError(f"--host must be an IPv4 address or a name that has one, but is {host!r}") from None
-    with ExitStack() as held:
-        for offset, (service, port) in enumerate(wanted.items()):
-            port = (http and http + offset) if port is None else port
-            if not 0 <= port <= 65535:
-                raise InputError(f"--{service}-port must be between 0 and 65535, but is {port}")
-            listener = held.enter_context(socket.socket())
-            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # as the server does
-            try:
-                listener.bind((host, port))
-                listener.listen()
-            except OSError as error:
-                raise InputError(
-                    f"Can't listen on port {port} of {host}: {error.strerror}. Choose another --{service}-port"
-                    + ("" if ip_address(host).is_loopback else " or --host")
-                ) from None
-            ports.append(listener.getsockname()[1])
-    return Address(host, *ports)
-
-
-def find_triton() -> Path:
-    """The folder of the server's files. The package around them is never imported."""
-    spec = find_spec("pytriton")
-    if spec is None or spec.origin is None:
-        # Its package pins a numpy below 2, though the server needs no such pin.
-        raise MachineError("Triton's server is not installed. Run: pip install --no-deps nvidia-pytriton")
-    root = Path(spec.origin).parent / "tritonserver"
-    stub = root / "python_backend_stubs" / _PYTHON / _STUB
-    if not stub.exists():
-        versions = ", ".join(sorted(path.name for path in stub.parents[1].iterdir()))
-        raise MachineError(f"The installed nvidia-pytriton serves Python {versions}, and this is {_PYTHON}")
-    trial = subprocess.run([stub], capture_output=True, text=True, env=_environment(root), check=False)
-    if trial.returncode != 1:  # how it says that it started, and wants arguments
-        raise MachineError(
-            f"Triton's python backend can't start ({trial.stderr.strip()}). It needs Python's shared library: "
-            f"on Debian and Ubuntu, run: apt install libpython{_PYTHON}"
-        )
-    return root
-
-
-def _environment(root: Path) -> dict[str, str]:
-    """The backend embeds an interpreter, which has to find this one's shared library and not the system's."""
-    own = (root.parents[1] / "nvidia_pytriton.libs", os.getenv("LD_LIBRARY_PATH"), sysconfig.get_config_var("LIBDIR"))
-    return os.environ | {"LD_LIBRARY_PATH": os.pathsep.join(map(str, filter(None, own)))}
-
-
-def _assemble_backend(root: Path, folder: Path) -> None:
-    """The python backend for this version of Python. The wheel keeps each version's stub elsewhere."""
-    folder.mkdir(parents=True)
-    for path in (root / "backends" / "python").glob("*.*"):
-        (folder / path.name).symlink_to(path)
-    (folder / _STUB).symlink_to(root / "python_backend_stubs" / _PYTHON / _STUB)
-
-
-def _mirror_interpreter(folder: Path) -> Path:
-    """A Python that finds what this one finds. The backend's is isolated from PYTHONPATH and the user's packages."""
-    venv.create(folder, symlinks=True)
-    paths = [os.fsencode(Path(path).absolute()) for path in sys.path]
-    sites = [os.fsencode(path) for path in (*site.getsitepackages(), site.getusersitepackages()) if path in sys.path]
-    Path(sysconfig.get_path("purelib", "venv", {"base": str(folder)}), "deformkit.pth").write_text(
-        f"import os, site, sys; sys.path[:] = map(os.fsdecode, {paths!r}); "
-        f"list(map(site.addsitedir, map(os.fsdecode, {sites!r})))\n"  # for the hooks of editable installs
-    )
-    return folder / "bin" / "python"
 
 
 @dataclass

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from deformkit.errors import InputError
+from deformkit.core.errors import InputError
+from deformkit.core.shapes import Shape
 from deformkit.kernel import row_major_strides
 from deformkit.runtimes.cuda import dlpack
 from deformkit.runtimes.cuda.driver import LEGACY_STREAM, Gpu, Stream, call, cuda, release_with
-from deformkit.shapes import Shape
 
 _BFLOAT16_TYPE_STRINGS = ("<V2", "|V2")  # the array interfaces have no code for it
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Any
 
-from deformkit.errors import InputError, MachineError
+from deformkit.core.errors import InputError, MachineError
 
 try:
     from cuda.bindings import driver as cuda

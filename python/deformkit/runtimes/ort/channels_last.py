@@ -6,7 +6,7 @@ wrapping, in memory only: no file holds a node of this domain.
 
 import onnx_ir as ir
 
-from deformkit.model_file import CustomNode, ModelFile
+from deformkit.graph.model_file import CustomNode, ModelFile
 from deformkit.operators import DOMAIN, DOMAIN_VERSION, Input
 
 SESSION_DOMAIN = f"{DOMAIN}.session"  # as in plugins/onnxruntime/custom_op.cpp

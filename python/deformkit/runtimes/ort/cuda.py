@@ -12,10 +12,10 @@ import onnx
 import onnx_ir as ir
 import onnxruntime as ort
 
-from deformkit.errors import DeformkitError, MachineError
-from deformkit.model_file import ModelFile, node_label, validated
+from deformkit.core.errors import DeformkitError, MachineError
+from deformkit.graph.editing import fix_names
+from deformkit.graph.model_file import ModelFile, node_label, validated
 from deformkit.operators import DOMAIN
-from deformkit.passes.editing import fix_names
 from deformkit.runtimes.ort.channels_last import can_be_channels_last, make_channels_last
 from deformkit.runtimes.ort.epilogues import fuse_epilogues
 from deformkit.runtimes.ort.packages import REINSTALL, require_one_package

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from deformkit.errors import DeformkitError, InputError
-from deformkit.model_file import ModelFile
+from deformkit.core.errors import DeformkitError, InputError
+from deformkit.core.shapes import format_shape
+from deformkit.graph.model_file import ModelFile
 from deformkit.runtimes.base import CUDA, Arrays
 from deformkit.runtimes.cuda.arrays import DeviceArray
 from deformkit.runtimes.cuda.driver import Gpu
 from deformkit.runtimes.ort.cuda import CudaSession
 from deformkit.runtimes.ort.session import translated_errors
-from deformkit.shapes import format_shape
 
 # A graph repeats the launches of the run that it was captured in. These read data on the host to decide theirs.
 _UNCAPTURABLE = (

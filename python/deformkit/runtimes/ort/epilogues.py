@@ -9,9 +9,9 @@ from enum import IntEnum
 import numpy as np
 import onnx_ir as ir
 
-from deformkit.model_file import extents, infer_shapes
+from deformkit.graph.editing import FLOAT, Nodes, constant_of, inputs_of, name_of, op_of, tidy
+from deformkit.graph.model_file import extents, infer_shapes
 from deformkit.operators import DOMAIN_VERSION
-from deformkit.passes.editing import FLOAT, Nodes, constant_of, inputs_of, name_of, op_of, tidy
 from deformkit.runtimes.ort.channels_last import SESSION_DOMAIN, TO_FIRST, TO_LAST
 
 _HALF = ir.DataType.FLOAT16

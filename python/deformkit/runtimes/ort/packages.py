@@ -2,7 +2,7 @@
 
 from importlib import metadata
 
-from deformkit.errors import MachineError
+from deformkit.core.errors import MachineError
 
 _PACKAGES = ("onnxruntime", "onnxruntime-gpu")
 REINSTALL = f"Run: pip uninstall -y {' '.join(_PACKAGES)} && pip install onnxruntime-gpu"

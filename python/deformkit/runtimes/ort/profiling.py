@@ -18,8 +18,8 @@ import onnx
 import onnx_ir as ir
 import onnxruntime as ort
 
-from deformkit.errors import MachineError
-from deformkit.model_file import ModelFile, link_weights, validated
+from deformkit.core.errors import MachineError
+from deformkit.graph.model_file import ModelFile, link_weights, validated
 from deformkit.runtimes.base import Arrays
 from deformkit.runtimes.ort.cuda import CudaSession, require_cuda
 from deformkit.runtimes.ort.session import quiet_options, translated_errors

@@ -10,13 +10,14 @@ import onnx
 import onnx_ir as ir
 import onnxruntime as ort
 
-from deformkit.files import PathLike
-from deformkit.model_file import ModelFile, extents, load_model, operator_name, validated
+from deformkit.core.files import PathLike
+from deformkit.core.shapes import Profile, Shape, require_multiples
+from deformkit.graph.model_file import ModelFile, extents, load_model, operator_name, validated
+from deformkit.graph.profiles import noted_multiples, noted_profiles
 from deformkit.runtimes.base import CPU, CUDA, Arrays, Replay, Runtime, Settings
 from deformkit.runtimes.ort.cuda import CudaSession, require_cuda, usable_gpu
 from deformkit.runtimes.ort.profiling import profile, profile_on_gpu
 from deformkit.runtimes.ort.session import Session, quiet_options, translated_errors
-from deformkit.shapes import Profile, Shape, noted_multiples, noted_profiles, require_multiples
 
 if TYPE_CHECKING:
     from deformkit.runtimes.ort.cuda_graph import BoundSession

@@ -11,10 +11,11 @@ import onnx_ir as ir
 import onnxruntime as ort
 from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
 
-from deformkit import native_libraries
-from deformkit.errors import InputError, MachineError
-from deformkit.model_file import REPLACE_UNKNOWN, ModelFile, values
-from deformkit.shapes import noted_multiples, require_multiples
+from deformkit.core import native_libraries
+from deformkit.core.errors import InputError, MachineError
+from deformkit.core.shapes import require_multiples
+from deformkit.graph.model_file import REPLACE_UNKNOWN, ModelFile, values
+from deformkit.graph.profiles import noted_multiples
 
 CPU_PROVIDER = "CPUExecutionProvider"
 _FATAL_ONLY = 4

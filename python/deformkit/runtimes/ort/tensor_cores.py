@@ -9,9 +9,9 @@ import math
 
 import onnx_ir as ir
 
-from deformkit.model_file import extents, infer_shapes
+from deformkit.graph.editing import FLOAT, HALF_TYPES, Nodes, inputs_of, op_of, tidy
+from deformkit.graph.model_file import extents, infer_shapes
 from deformkit.operators import DOMAIN
-from deformkit.passes.editing import FLOAT, HALF_TYPES, Nodes, inputs_of, op_of, tidy
 
 _CONVOLUTIONS = ("Conv", "ConvTranspose")
 _PRODUCTS = (*_CONVOLUTIONS, "Einsum", "Gemm", "MatMul")

@@ -12,17 +12,17 @@ import polygraphy.config
 from polygraphy.exception import PolygraphyException
 from polygraphy.logger import G_LOGGER
 
-from deformkit import files, native_libraries
-from deformkit.errors import InputError, MachineError
-from deformkit.model_file import REPLACE_UNKNOWN, ModelFile, unknown_operators
+from deformkit.core import files, native_libraries
+from deformkit.core.errors import InputError, MachineError
+from deformkit.core.progress import showing
+from deformkit.core.shapes import Profile
+from deformkit.graph.model_file import REPLACE_UNKNOWN, ModelFile, unknown_operators
 from deformkit.operators import PLUGIN_NAMESPACE
-from deformkit.progress import showing
 from deformkit.runtimes.tensorrt import sdk
 from deformkit.runtimes.tensorrt.callback_errors import Watch
 from deformkit.runtimes.tensorrt.plugin import register_plugins
 from deformkit.runtimes.tensorrt.progress import BuildProgress
 from deformkit.runtimes.tensorrt.sdk import LOGGER, trt
-from deformkit.shapes import Profile
 
 polygraphy.config.USE_TENSORRT_RTX = sdk.IS_RTX  # its TensorRT backend reads this on import
 from polygraphy.backend import trt as backend  # noqa: E402

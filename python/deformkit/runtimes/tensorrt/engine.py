@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from deformkit import files
-from deformkit.errors import InputError, MachineError
+from deformkit.core import files
+from deformkit.core.errors import InputError, MachineError
+from deformkit.core.shapes import Profile, ShapeRange
 from deformkit.runtimes.cuda.driver import Gpu
 from deformkit.runtimes.tensorrt import sdk
 from deformkit.runtimes.tensorrt.callback_errors import Watch
@@ -14,7 +15,6 @@ from deformkit.runtimes.tensorrt.host_code import has_host_code
 from deformkit.runtimes.tensorrt.plan_header import builder_version, require_whole
 from deformkit.runtimes.tensorrt.plugin import register_plugins
 from deformkit.runtimes.tensorrt.sdk import LOGGER, ONNX_TYPES, trt
-from deformkit.shapes import Profile, ShapeRange
 
 
 class Engine:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from deformkit.errors import InputError
+from deformkit.core.errors import InputError
 from deformkit.kernel import Kernel
 from deformkit.operators import Operator
 from deformkit.runtimes.tensorrt.sdk import trt

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from deformkit import native_libraries
-from deformkit.errors import InputError, MachineError
+from deformkit.core import native_libraries
+from deformkit.core.errors import InputError, MachineError
 from deformkit.runtimes.tensorrt import callback_errors
 from deformkit.runtimes.tensorrt.fields import make_field
 from deformkit.runtimes.tensorrt.sdk import trt

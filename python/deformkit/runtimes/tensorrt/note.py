@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from deformkit.shapes import Shape, as_multiples
+from deformkit.core.shapes import Shape, as_multiples
 
 _PREFIX = "deformkit "
 

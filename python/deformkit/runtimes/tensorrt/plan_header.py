@@ -5,8 +5,8 @@ NVIDIA does not document them, so they never keep TensorRT from trying a file.
 
 import struct
 
-from deformkit.errors import InputError
-from deformkit.files import PathLike
+from deformkit.core.errors import InputError
+from deformkit.core.files import PathLike
 
 _MAGIC_END = b"trt"  # after one letter for the kind of plan
 # As TensorRT-RTX 1.6 and 1.7 write it: a fixed start, the plan's size, and four numbers of the builder's version.

@@ -6,8 +6,8 @@ from contextlib import ExitStack
 from functools import cache, partial, wraps
 from typing import Any, ParamSpec, TypeVar
 
-from deformkit import native_libraries
-from deformkit.errors import DeformkitError, InputError, MachineError
+from deformkit.core import native_libraries
+from deformkit.core.errors import DeformkitError, InputError, MachineError
 from deformkit.kernel import BoundKernel, Kernel
 from deformkit.operators import OPERATORS, PLUGIN_NAMESPACE, PLUGIN_VERSION, Operator
 from deformkit.runtimes.tensorrt import callback_errors, fields, formats

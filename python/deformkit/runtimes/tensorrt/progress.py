@@ -2,8 +2,8 @@
 
 from rich.progress import Progress, TaskID
 
+from deformkit.core.text import printable
 from deformkit.runtimes.tensorrt.sdk import trt
-from deformkit.text import printable
 
 
 class BuildProgress(trt.IProgressMonitor):

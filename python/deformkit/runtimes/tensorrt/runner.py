@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from deformkit.errors import InputError, MachineError
-from deformkit.files import PathLike
+from deformkit.core.errors import InputError, MachineError
+from deformkit.core.files import PathLike
+from deformkit.core.shapes import Shape, format_profile, format_shape, format_shapes, require_multiples
 from deformkit.runtimes.cuda.arrays import DeviceArray, View, is_torch_tensor, view
 from deformkit.runtimes.cuda.driver import Gpu, Graph, Stream
 from deformkit.runtimes.tensorrt.callback_errors import Watch
 from deformkit.runtimes.tensorrt.engine import Engine
 from deformkit.runtimes.tensorrt.note import read_note
 from deformkit.runtimes.tensorrt.sdk import IS_RTX, trt
-from deformkit.shapes import Shape, format_profile, format_shape, format_shapes, require_multiples
 
 _ALIGNMENT = 256  # what TensorRT asks of each input's and output's address
 

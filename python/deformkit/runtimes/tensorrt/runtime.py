@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from deformkit.errors import InputError
-from deformkit.files import PathLike
+from deformkit.core.errors import InputError
+from deformkit.core.files import PathLike
 from deformkit.operators import DOMAIN
 from deformkit.runtimes.base import CPU, CUDA, Arrays, Replay, Runtime, Settings
 from deformkit.runtimes.cuda.arrays import DeviceArray

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 import onnx_ir as ir
 
-from deformkit.errors import InputError, MachineError
+from deformkit.core.errors import InputError, MachineError
+from deformkit.core.text import printable_lines
 from deformkit.runtimes.tensorrt import callback_errors
-from deformkit.text import printable_lines
 
 _PRODUCTS = {"tensorrt": "TensorRT", "tensorrt_rtx": "TensorRT-RTX"}
 INSTALL_FULL = "pip install tensorrt-cu13"

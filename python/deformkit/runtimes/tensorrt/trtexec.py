@@ -4,9 +4,9 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-from deformkit import native_libraries
-from deformkit.model_file import ModelFile, extents
-from deformkit.shapes import Profile, format_shape
+from deformkit.core import native_libraries
+from deformkit.core.shapes import Profile, format_shape
+from deformkit.graph.model_file import ModelFile, extents
 
 
 def trtexec_command(source: ModelFile, path: Path, profiles: Sequence[Profile]) -> str:

@@ -1,0 +1,70 @@
+"""`deformkit export`: a PyTorch model to an ONNX file."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from deformkit.core import files
+from deformkit.core.errors import InputError, MachineError
+from deformkit.graph.model_file import load_model
+
+if TYPE_CHECKING:
+    from deformkit_torch.report import Report
+
+
+@dataclass(frozen=True)
+class ExportReport:
+    model: str
+    inputs: dict[str, str]  # each input's shape
+    nodes: dict[str, int]  # how many of each deformkit operator
+    adoption: "Report | None" = None  # what was replaced, and where the file agreed with torch
+
+    def as_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def __str__(self) -> str:
+        inputs = ", ".join(f"{name} {shape}" for name, shape in self.inputs.items())
+        nodes = ", ".join(f"{count} {name}" for name, count in self.nodes.items())
+        details = [f"inputs: {inputs}", f"deformkit nodes: {nodes or 'none'}", *str(self.adoption or "").splitlines()]
+        return "\n  ".join([f"Exported {self.model}", *details])
+
+
+def require_torch() -> None:
+    if missing := [name for name in ("torch", "onnxscript") if find_spec(name) is None]:
+        raise MachineError(f"Exporting needs PyTorch and onnxscript. Run: pip install {' '.join(missing)}")
+
+
+def export(
+    source: str,
+    output: files.PathLike,
+    shapes: Mapping[str, Any],
+    checkpoint: files.PathLike | None = None,
+    *,
+    checkpoint_key: str | None = None,
+    multiple_of: Mapping[str, Any] | None = None,
+) -> ExportReport:
+    """Export the model that `source` names, as MODULE:FACTORY or hf:NAME_OR_DIR.
+
+    `shapes` maps each argument of its forward to a shape, or to a minimum, best and maximum. The axes on which those
+    differ are dynamic. The file notes the shapes, and `build` and `check` default to them. `multiple_of`, such as
+    {"x": "1x1x8x8"}, limits an input's extents to multiples. `checkpoint_key` chooses among a checkpoint's weights.
+    """
+    named = (checkpoint, source.rpartition(":")[0])
+    sources = {Path(path).resolve() for path in named if path and Path(path).is_file()}
+    if sources & files.model_paths(output):
+        raise InputError(f"Writing {output} would replace the model's checkpoint or code. Name another file")
+    require_torch()
+    from deformkit_torch import loading
+
+    model = loading.load_model(source, checkpoint, checkpoint_key)
+    with files.replacing(output) as draft:
+        adoption = loading.export_for_shapes(model, draft, shapes, multiple_of)
+        return replace(describe(draft), model=str(output), adoption=adoption)
+
+
+def describe(path: files.PathLike) -> ExportReport:
+    exported = load_model(path)
+    inputs = {name: str(value.shape) for name, value in exported.inputs.items()}
+    return ExportReport(str(path), inputs, exported.operator_counts)

@@ -1,0 +1,1 @@
+"""Time a model, layer by layer or beside another."""

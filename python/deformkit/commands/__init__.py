@@ -1,1 +1,0 @@
-"""One Python function for each command."""

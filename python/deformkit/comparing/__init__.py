@@ -1,0 +1,1 @@
+"""Decide whether two runs of a model agree, with near ties settled alike."""

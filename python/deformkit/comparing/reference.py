@@ -1,0 +1,215 @@
+"""The two ways that onnxruntime runs a model: on deformkit's CPU kernels, and on the file's function bodies.
+
+Standard operators run in fp32, because onnxruntime has few CPU kernels for fp16 and bf16. With `rounded`, each result
+is rounded to its own type, as on a GPU, so that an overflow or a loss of accuracy shows.
+"""
+
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+import onnxruntime as ort
+from onnx_ir.passes.common import RemoveUnusedFunctionsPass
+
+from deformkit.comparing.choices import Arrays, Chooser, Pins, Result, choosing_nodes
+from deformkit.comparing.steps import Steps
+from deformkit.comparing.suppression import Suppressor
+from deformkit.data.roles import BATCH_AXES
+from deformkit.graph.editing import FLOAT, HALF_TYPES, Nodes, fix_names, inputs_of
+from deformkit.graph.model_file import CustomNode, ModelFile, tensors, values
+from deformkit.graph.taps import Tap
+from deformkit.graph.widening import widen
+from deformkit.runtimes.ort.session import CPU_PROVIDER, Session, read_weights_beside, translated_errors, trial_options
+
+_LARGE = 1 << 21  # elements
+
+
+class NodeRun(NamedTuple):
+    """The tensors that onnxruntime saw at a node, the first time that it ran it."""
+
+    node: CustomNode
+    inputs: list[np.ndarray]
+    output: np.ndarray
+
+    @property
+    def is_large(self) -> bool:
+        return len(self.output) > 1 and max(self.output.size, self.inputs[0].size) > _LARGE
+
+
+def dtypes_in(model: ir.Model) -> set[ir.DataType | None]:
+    casts = (node.attributes.get_int("to") for node in model.graph.all_nodes() if node.op_type == "Cast")
+    return {
+        *(value.dtype for value in values(model)),
+        *(tensor.dtype for tensor in tensors(model)),
+        *(ir.DataType(code) for code in casts if code),
+    }
+
+
+def _widen(array: np.ndarray) -> np.ndarray:
+    return array.astype(np.float32) if array.dtype in (dtype.numpy() for dtype in HALF_TYPES) else array
+
+
+def _options() -> ort.SessionOptions:
+    options = trial_options()
+    options.add_session_config_entry("session.disable_quant_qdq", "1")  # its integer kernels round in their own way
+    return options
+
+
+def _run(session: ort.InferenceSession, feed: Arrays) -> dict[str, np.ndarray]:
+    with translated_errors("these inputs"):
+        outputs = session.run(None, {name: _widen(array) for name, array in feed.items()})
+    return {output.name: np.asarray(array) for output, array in zip(session.get_outputs(), outputs, strict=True)}
+
+
+class _Reference:
+    _session: ort.InferenceSession
+
+    def __init__(self, source: ModelFile, rounded: bool = False) -> None:
+        self._source = source.copy()
+        model = self._source.model
+        results = [value for node in model.graph.all_nodes() for value in node.outputs] if rounded else []
+        halves = {value: value.dtype for value in results if isinstance(value.type, ir.TensorType)}
+        widen(model)
+        self._steps = Steps(self._source)
+        for value, dtype in halves.items():
+            if dtype in HALF_TYPES:
+                _round(value, dtype)
+        self._choosers: list[Chooser | Suppressor] = [
+            (Suppressor if node.op_type == "NonMaxSuppression" else Chooser)(node, number)
+            for number, node in enumerate(choosing_nodes(model))
+        ]
+        fix_names(model)
+
+    def evaluate(self, feed: Arrays, pins: Pins | None = None) -> Result:
+        return self._evaluate(self._session, feed, pins)
+
+    def _evaluate(self, session: ort.InferenceSession, feed: Arrays, pins: Pins | None) -> Result:
+        pinned = {**feed, **self._steps.feed(pins or {})}
+        for number, chooser in enumerate(self._choosers):
+            pinned |= chooser.feed((pins or {}).get(number))
+        outputs = _run(session, pinned)
+        choices = [chooser.take(outputs) for chooser in self._choosers]
+        return Result(outputs, choices, self._steps.take(outputs), self._steps.quantizer)
+
+    def as_pins(self, chosen: list[np.ndarray]) -> Pins:
+        """From the indices that each of the `choosing_nodes` gave in a run of this model, or of a conversion of it."""
+        if len(chosen) != len(self._choosers):
+            return {}
+        return {number: self._choosers[number].as_pin(indices) for number, indices in enumerate(chosen)}
+
+
+def _round(value: ir.Value, dtype: ir.DataType) -> None:
+    casts = Nodes()
+    casts.replace(value, casts.cast(casts.cast(value, dtype), FLOAT))
+    casts.nodes[0].replace_input_with(0, value)
+
+
+def _restore_types(custom: CustomNode) -> None:
+    """Have a node of a widened model compute in the types that the file gave it."""
+    node, casts = custom.node, Nodes()
+    for index, (value, dtype) in enumerate(zip(inputs_of(node), custom.dtypes, strict=True)):
+        node.replace_input_with(index, casts.cast(value, dtype))
+    node.prepend(casts.nodes)
+    if (dtype := custom.dtypes[0]) != FLOAT:
+        output, back = node.outputs[0], Nodes()
+        back.replace(output, back.op("Cast", output, to=FLOAT))
+        back.nodes[0].replace_input_with(0, output)
+        output.type = ir.TensorType(dtype)
+
+
+class Kernels(_Reference):
+    """Runs a model on the CPU kernels, each in the types that the file gives its node."""
+
+    def __init__(self, source: ModelFile, rounded: bool = False) -> None:
+        super().__init__(source, rounded)
+        self._nodes = source.custom_nodes
+        for custom in self._source.custom_nodes:
+            _restore_types(custom)
+        fix_names(self._source.model)
+
+    @cached_property
+    def _session(self) -> ort.InferenceSession:
+        return Session(self._source, _options())
+
+    @cached_property
+    def _tapped(self) -> tuple[ort.InferenceSession, list[list[Tap]]]:
+        """A session that also gives each node's inputs and its output."""
+        copy, taps = self._source.copy(), list[list[Tap]]()
+        for number, custom in enumerate(copy.custom_nodes):
+            node, taps = custom.node, [*taps, []]
+            assert isinstance(node.graph, ir.Graph)
+            for place, value in enumerate([*inputs_of(node), *node.outputs]):
+                casts = Nodes()
+                shown = casts.cast(value, FLOAT) if value.dtype in HALF_TYPES else value
+                node.append(casts.nodes)
+                assert shown.dtype is not None
+                taps[-1].append(Tap(copy.model, shown, node.graph, shown.dtype, f"deformkit.node{number}.{place}"))
+        fix_names(copy.model)
+        return Session(copy, _options()), taps
+
+    def observe(self, feed: Arrays) -> tuple[Result, list[NodeRun]]:
+        session, taps = self._tapped
+        result, runs = self._evaluate(session, feed, None), []
+        for custom, own in zip(self._nodes, taps, strict=True):
+            operator = custom.kernel.operator
+            ranks = [*(len(entry.axes) for entry in operator.inputs[: len(own) - 1]), len(operator.output_factors)]
+            arrays = [tap.take(result.outputs, rank) for tap, rank in zip(own, ranks, strict=True)]
+            if arrays[-1] is not None:
+                dtypes = (*custom.dtypes, custom.dtypes[0])
+                *inputs, output = (np.asarray(a, t.numpy()) for a, t in zip(arrays, dtypes, strict=True))
+                runs.append(NodeRun(custom, inputs, output))
+        return result, runs
+
+    def run(self, feed: Arrays) -> tuple[dict[str, np.ndarray], list[NodeRun]]:
+        result, runs = self.observe(feed)
+        return result.outputs, runs
+
+
+class Bodies(_Reference):
+    """Runs a model, or one of its nodes, in stock onnxruntime."""
+
+    def has_body(self, node: CustomNode) -> bool:
+        return node.node.op_identifier() in self._source.model.functions
+
+    @property
+    def is_complete(self) -> bool:
+        return all(map(self.has_body, self._source.custom_nodes))
+
+    def _open(self, model: ir.Model) -> ort.InferenceSession:
+        options = _options()
+        read_weights_beside(self._source, options)
+        with translated_errors(f"the function bodies of {self._source.path}"):
+            return ort.InferenceSession(ir.to_proto(model).SerializeToString(), options, [CPU_PROVIDER])
+
+    @cached_property
+    def _session(self) -> ort.InferenceSession:
+        return self._open(self._source.model)
+
+    def run_node(self, run: NodeRun) -> np.ndarray:
+        """A large batch goes image by image, because a body needs many times the memory of a kernel."""
+        inputs, batch = list(map(_widen, run.inputs)), len(run.output)
+        images = [inputs]
+        if run.is_large:
+            is_batched = [entry.axes[0] in BATCH_AXES for entry in run.node.kernel.operator.inputs]
+            images = [
+                [array[[row % len(array)]] if cut else array for array, cut in zip(inputs, is_batched, strict=False)]
+                for row in range(batch)
+            ]
+        model, feed = node_model(run.node, images[0], self._source.model)
+        session = self._open(model)
+        return np.concatenate([_run(session, dict(zip(feed, image, strict=True)))["output"] for image in images])
+
+
+def node_model(custom: CustomNode, arrays: list[np.ndarray], model: ir.Model) -> tuple[ir.Model, Arrays]:
+    """One node of `model` with its body, for these inputs, and the same inputs by name."""
+    feed = {entry.name: array for entry, array in zip(custom.kernel.operator.inputs, arrays, strict=False)}
+    inputs = [ir.val(name, ir.DataType.from_numpy(array.dtype), ir.Shape(array.shape)) for name, array in feed.items()]
+    original, outputs = custom.node, [ir.val("output", inputs[0].dtype)]
+    attributes = original.attributes.values()
+    node = ir.Node(*original.op_identifier()[:2], inputs, attributes, overload=original.overload, outputs=outputs)
+    node.name = original.name
+    graph = ir.Graph(inputs, outputs, nodes=[node], opset_imports=dict(model.opset_imports), name="node")
+    alone = ir.Model(graph, ir_version=model.ir_version, functions=list(model.functions.values()))
+    RemoveUnusedFunctionsPass()(alone)
+    return alone, feed

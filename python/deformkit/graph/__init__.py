@@ -1,0 +1,1 @@
+"""Read, edit and analyse ONNX models. Nothing here runs one."""

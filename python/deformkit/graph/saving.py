@@ -1,0 +1,44 @@
+"""Write a model, with its weights beside it if one file can't hold them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import onnx_ir as ir
+
+from deformkit.core import files
+from deformkit.graph.model_file import ModelFile, load_model, tensors
+
+_LARGEST_INLINE_WEIGHTS = 1 << 30  # half of what a protobuf holds, so that there is room for them in fp32
+
+
+def _is_large(model: ir.Model) -> bool:
+    inline = (tensor.nbytes for tensor in tensors(model) if not isinstance(tensor, ir.ExternalTensor))
+    return sum(inline) > _LARGEST_INLINE_WEIGHTS
+
+
+def save(model: ir.Model, path: files.PathLike) -> None:
+    """Write one file, or put the weights in a second one if they are too large for that."""
+    with files.replacing(path) as draft:
+        if sum(tensor.nbytes for tensor in tensors(model)) <= _LARGEST_INLINE_WEIGHTS:
+            ir.save(ir.external_data.load_to_model(model), draft, format="protobuf")
+        else:
+            ir.save(model, draft, format="protobuf", external_data=files.weights_path(draft).name)
+
+
+@contextmanager
+def serializable(source: ModelFile) -> Iterator[ModelFile]:
+    """`source`, or a temporary file of it if the passes have loaded more weights than a protobuf holds."""
+    if not _is_large(source.model):
+        yield source
+        return
+    with _temporary(source) as result:
+        yield result
+
+
+@contextmanager
+def _temporary(source: ModelFile) -> Iterator[ModelFile]:
+    with TemporaryDirectory(prefix="deformkit-") as folder:
+        save(source.model, Path(folder, source.path.name))
+        yield load_model(Path(folder, source.path.name))

@@ -1,0 +1,31 @@
+"""Make a half model compute in fp32."""
+
+import numpy as np
+import onnx_ir as ir
+
+from deformkit.graph.editing import FLOAT, HALF_TYPES, Nodes, insert_after
+from deformkit.graph.model_file import values
+
+
+def widen(model: ir.Model) -> None:
+    """Compute in fp32 what the model computes in fp16 or bf16, its inputs and outputs included."""
+    for value in dict.fromkeys(values(model)):
+        tensor = value.const_value
+        if isinstance(tensor, ir.ExternalTensor) and tensor.dtype in HALF_TYPES:  # may not fit in a protobuf
+            uses, cast = value.uses(), Nodes()
+            wide = cast.cast(value, FLOAT)
+            insert_after(value, cast.nodes)
+            for node, index in uses:
+                node.replace_input_with(index, wide)
+            continue
+        if tensor is not None and tensor.dtype in HALF_TYPES:
+            value.const_value = ir.Tensor(tensor.numpy().astype(np.float32), name=value.name)
+        if value.dtype in HALF_TYPES:
+            is_sequence = isinstance(value.type, ir.SequenceType)
+            value.type = ir.SequenceType(ir.TensorType(FLOAT)) if is_sequence else ir.TensorType(FLOAT)
+    for node in model.graph.all_nodes():
+        for name, item in list(node.attributes.items()):
+            if item.type == ir.AttributeType.TENSOR and item.value.dtype in HALF_TYPES:
+                node.attributes[name] = ir.AttrTensor(name, ir.Tensor(item.value.numpy().astype(np.float32)))
+            elif name in ("to", "dtype", "output_dtype") and item.value in HALF_TYPES:
+                node.attributes[name] = ir.AttrInt64(name, FLOAT)
