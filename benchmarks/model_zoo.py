@@ -90,7 +90,7 @@ def export(folder: Path, small: bool = False) -> None:
     import torch
 
     import deformkit_torch
-    from deformkit_torch.calling import tensors_in
+    from deformkit_torch.common.calling import tensors_in
 
     torch.set_num_threads(THREADS)
     entry, traced = MODELS[folder.name], folder / "traced.onnx"

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from deformkit_torch.calling import tensors_in
+from deformkit_torch.common.calling import tensors_in
 from deformkit_torch.nn import DCNv4, ModulatedDeformConv2dPack, MSDeformAttn
 from networks import flash_intern_image, resnet50_dcn, seeded
 from peer_kernels import Peer, Peers

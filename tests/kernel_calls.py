@@ -8,7 +8,7 @@ import torch
 from cases import EXACT_OPERATORS, RELATIVE_L2_BOUND, WORST_ELEMENT_BOUND, Errors
 from deformkit.kernel import Kernel
 from deformkit.operators import OPERATORS, Role
-from deformkit_torch.specs import describe
+from deformkit_torch.common.specs import describe
 
 PRECISIONS = {
     "fp32": (torch.float32, torch.float32),

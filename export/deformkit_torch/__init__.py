@@ -1,11 +1,11 @@
 """Deformable and other irregular vision operators for PyTorch, and their export to ONNX."""
 
 from deformkit_torch import nn, ops, reference
-from deformkit_torch.adoption.accelerating import accelerate
-from deformkit_torch.adoption.extensions import stand_in_extensions
-from deformkit_torch.exporting import export
-from deformkit_torch.loading import export_for_shapes, export_source
-from deformkit_torch.report import LeftAloneWarning, Report, UnverifiedWarning
+from deformkit_torch.common.report import LeftAloneWarning, Report, UnverifiedWarning
+from deformkit_torch.compat.accelerating import accelerate
+from deformkit_torch.compat.extensions import stand_in_extensions
+from deformkit_torch.exporting.exporter import export
+from deformkit_torch.exporting.for_shapes import export_for_shapes, export_source
 
 __all__ = [
     "LeftAloneWarning",

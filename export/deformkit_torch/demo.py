@@ -7,7 +7,7 @@ from deformkit.core.files import PathLike
 from deformkit.core.shapes import Shape
 from deformkit_torch import nn as layers
 from deformkit_torch import ops
-from deformkit_torch.loading import export_for_shapes
+from deformkit_torch.exporting.for_shapes import export_for_shapes
 
 PROFILE: dict[str, tuple[Shape, Shape, Shape]] = {"image": ((1, 3, 32, 32), (2, 3, 64, 80), (4, 3, 96, 96))}
 

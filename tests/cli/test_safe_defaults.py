@@ -11,7 +11,7 @@ import torch
 import deformkit
 from command_lines import each_command, invoke, invoke_on
 from deformkit import InputError
-from deformkit_torch.checkpoints import load_weights
+from deformkit_torch.exporting.checkpoints import load_weights
 from model_files import deformable_model, require, save
 
 NAME = "[bold]a:0/$(b) 'é'\x1b[2J\x9b\r\nPASSED\u202e"

@@ -12,7 +12,7 @@ from cases import BASIC_CASES, CASES, CASES_BY_ID, case_id
 from deformkit.core.errors import InputError
 from deformkit.onnx_graph import attach_function_bodies, single_node_model
 from deformkit.operators import DOMAIN, OPERATORS
-from deformkit_torch.specs import describe
+from deformkit_torch.common.specs import describe
 from stock_runtime import run_in_stock_onnxruntime
 
 # Nodes of one op type that differ in attributes, types and the number of inputs.

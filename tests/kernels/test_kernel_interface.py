@@ -11,7 +11,7 @@ from cases import BASIC_CASES, case_id
 from deformkit.core.errors import InputError
 from deformkit.kernel import Kernel, TensorSpec
 from deformkit.operators import OPERATORS, DType
-from deformkit_torch.specs import describe
+from deformkit_torch.common.specs import describe
 
 
 def half(*shape, strides=None):

@@ -10,7 +10,7 @@ import torch
 from cases import FLOAT_DTYPES
 from deformkit.onnx_graph import single_node_model
 from deformkit.operators import OPERATORS
-from deformkit_torch.specs import describe
+from deformkit_torch.common.specs import describe
 from kernel_calls import assert_none, failures_of, precisions, reference_failures
 from random_cases import GENERATORS, random_case
 from stock_runtime import run_in_stock_onnxruntime

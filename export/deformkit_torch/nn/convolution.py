@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from deformkit.core.errors import InputError
 from deformkit_torch import ops
-from deformkit_torch.arguments import as_pair
+from deformkit_torch.common.arguments import as_pair
 from deformkit_torch.nn.initialisation import zeroed
 
 

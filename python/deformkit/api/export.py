@@ -11,7 +11,7 @@ from deformkit.core.errors import InputError, MachineError
 from deformkit.graph.model_file import load_model
 
 if TYPE_CHECKING:
-    from deformkit_torch.report import Report
+    from deformkit_torch.common.report import Report
 
 
 @dataclass(frozen=True)
@@ -56,11 +56,11 @@ def export(
     if sources & files.model_paths(output):
         raise InputError(f"Writing {output} would replace the model's checkpoint or code. Name another file")
     require_torch()
-    from deformkit_torch import loading
+    from deformkit_torch.exporting import for_shapes, loading
 
     model = loading.load_model(source, checkpoint, checkpoint_key)
     with files.replacing(output) as draft:
-        adoption = loading.export_for_shapes(model, draft, shapes, multiple_of)
+        adoption = for_shapes.export_for_shapes(model, draft, shapes, multiple_of)
         return replace(describe(draft), model=str(output), adoption=adoption)
 
 

@@ -12,7 +12,7 @@ from torch.onnx import symbolic_helper
 from deformkit.kernel import Kernel
 from deformkit.onnx_graph.nodes import node_attributes
 from deformkit.operators import DOMAIN, DOMAIN_VERSION, OPERATORS, Attribute, Operator
-from deformkit_torch.registration import NAMESPACE, TORCH_OPS, split_arguments
+from deformkit_torch.ops.registration import NAMESPACE, TORCH_OPS, split_arguments
 
 
 def _node_parts(operator: Operator, arguments: Sequence[Any]) -> tuple[list[Any], list[Any]]:

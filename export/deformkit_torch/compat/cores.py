@@ -17,8 +17,8 @@ from torch import Tensor
 
 from deformkit.core.errors import InputError
 from deformkit_torch import ops
-from deformkit_torch.adoption.tracing import Extent
-from deformkit_torch.arguments import as_pair, fixed_extent
+from deformkit_torch.common.arguments import as_pair, fixed_extent
+from deformkit_torch.compat.tracing import Extent
 
 # Makes an fp32 tensor of normal noise from its extents.
 Noise = Callable[..., Tensor]

@@ -12,8 +12,8 @@ from deformkit.core.errors import InputError
 from deformkit.kernel import Kernel
 from deformkit.operators import OPERATORS, Operator
 from deformkit_torch import reference
-from deformkit_torch.launch import Attributes, launch
-from deformkit_torch.specs import common_device, describe, empty_output
+from deformkit_torch.common.specs import common_device, describe, empty_output
+from deformkit_torch.ops.launch import Attributes, launch
 
 NAMESPACE = "deformkit"
 

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from deformkit_torch.calling import tensors_in
+from deformkit_torch.common.calling import tensors_in
 
 # Views are always allowed. These too only make, copy or arrange elements.
 COPIES = frozenset(

@@ -16,10 +16,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from deformkit_torch.adoption.cores import IMPORTED_NAMES, core_name, cores_like
-from deformkit_torch.adoption.extensions import stand_in_extensions
-from deformkit_torch.adoption.proof import Replacement, body, is_autograd_function, prove
-from deformkit_torch.adoption.rebinding import Overlay, enclosed, nested_code, overlay_module, rebind
+from deformkit_torch.compat.cores import IMPORTED_NAMES, core_name, cores_like
+from deformkit_torch.compat.extensions import stand_in_extensions
+from deformkit_torch.compat.proof import Replacement, body, is_autograd_function, prove
+from deformkit_torch.compat.rebinding import Overlay, enclosed, nested_code, overlay_module, rebind
 
 _SKIPPED_PACKAGES = {*sys.stdlib_module_names, "torch", "numpy", "deformkit", "deformkit_torch"} - {"__main__"}
 _ORIGINAL = "_deformkit_original"

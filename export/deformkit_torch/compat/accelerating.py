@@ -10,10 +10,10 @@ import torch
 from torch import nn
 
 from deformkit.core.errors import InputError
-from deformkit_torch.adoption.cores import sampling_obstacle
-from deformkit_torch.adoption.rewriting import Finding, Rewriter
-from deformkit_torch.arguments import as_pair
-from deformkit_torch.report import Report, Site
+from deformkit_torch.common.arguments import as_pair
+from deformkit_torch.common.report import Report, Site
+from deformkit_torch.compat.cores import sampling_obstacle
+from deformkit_torch.compat.rewriting import Finding, Rewriter
 
 # A module named like this is expected to call a core, and is reported if it does not.
 _KNOWN_CLASS = re.compile(

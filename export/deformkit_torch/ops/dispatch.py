@@ -22,9 +22,9 @@ from deformkit.core.errors import InputError
 from deformkit.core.library import ALIGNMENT
 from deformkit.operators import OPERATORS, Role
 from deformkit_torch import reference
-from deformkit_torch.arguments import as_pair, is_immutable
-from deformkit_torch.launch import CACHE_SIZE, Plan, find_plan, launch_on_copies, run
-from deformkit_torch.registration import TORCH_OPS, refuse_plain_onnx_export
+from deformkit_torch.common.arguments import as_pair, is_immutable
+from deformkit_torch.ops.launch import CACHE_SIZE, Plan, find_plan, launch_on_copies, run
+from deformkit_torch.ops.registration import TORCH_OPS, refuse_plain_onnx_export
 
 Arguments = tuple[Any, ...]
 Prepare = Callable[[Arguments, Arguments], tuple[Arguments, Arguments]]

@@ -13,8 +13,9 @@ from cases import BASIC_CASES, CASES, CASES_BY_ID, FLOAT_DTYPES, assert_accurate
 from deformkit.core.errors import InputError
 from deformkit.kernel import Kernel
 from deformkit.operators import OPERATORS, Role
-from deformkit_torch import dispatch, ops
-from deformkit_torch.registration import TORCH_OPS
+from deformkit_torch import ops
+from deformkit_torch.ops import dispatch
+from deformkit_torch.ops.registration import TORCH_OPS
 
 CONVOLUTIONS = [CASES_BY_ID["deform_conv-basic"], CASES_BY_ID["masked_conv-basic"]]
 SMALL_CASES = [

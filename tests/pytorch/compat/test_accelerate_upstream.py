@@ -13,7 +13,7 @@ import deformkit_torch
 from cases import CASES, assert_accurate, case_id, measure_errors
 from deformkit.core.errors import InputError, MachineError
 from deformkit_torch import LeftAloneWarning, accelerate, export
-from deformkit_torch.calling import tensors_in
+from deformkit_torch.common.calling import tensors_in
 from deformkit_torch.verification import compare_file
 from upstream import dcnv4_by_grid_sample, find, installed, operators_in, seeded, vendored
 

@@ -12,8 +12,8 @@ from deformkit.core.errors import InputError
 from deformkit.core.library import ALIGNMENT
 from deformkit.kernel import BoundKernel, Kernel
 from deformkit.operators import OPERATORS
-from deformkit_torch.arguments import is_immutable
-from deformkit_torch.specs import common_device, describe, empty_output
+from deformkit_torch.common.arguments import is_immutable
+from deformkit_torch.common.specs import common_device, describe, empty_output
 
 # By name, with tuples for lists, so that they can be hashed.
 Attributes = dict[str, Any]

@@ -12,7 +12,7 @@ import torch
 from cases import assert_accurate
 from deformkit.core.errors import InputError
 from deformkit_torch import export_source
-from deformkit_torch.loading import load_model
+from deformkit_torch.exporting.loading import load_model
 from stock_runtime import run_in_stock_onnxruntime
 
 USER_CODE = """

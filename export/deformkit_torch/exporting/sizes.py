@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from deformkit.core.shapes import Profile, Shape, ShapeRange, shapes_at
 from deformkit.graph.profiles import trial_shapes
-from deformkit_torch.conditions import Condition
+from deformkit_torch.exporting.conditions import Condition
 
 Shapes = dict[str, Shape]
 Axis = tuple[str, int]

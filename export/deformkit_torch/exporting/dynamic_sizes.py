@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from deformkit_torch.adoption.rebinding import bound
-from deformkit_torch.adoption.rewriting import is_skipped
+from deformkit_torch.compat.rebinding import bound
+from deformkit_torch.compat.rewriting import is_skipped
 
 _NO_EFFECT = ("TO_BOOL", "NOT_TAKEN", "EXTENDED_ARG")
 
@@ -37,7 +37,7 @@ def _symbolic_linspace(start: Any, end: Any, steps: Any, dtype: torch.dtype | No
 _SYMBOLIC: dict[Any, Callable[..., Tensor]] = {torch.linspace: _symbolic_linspace, torch.as_tensor: torch.tensor}
 
 
-class _Watcher(TorchFunctionMode):
+class _SymbolicMode(TorchFunctionMode):
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # Upstream's attention asserts on its level table, whose values the dynamo exporter does not have.
         is_unknown_truth = func is Tensor.__bool__ and torch.compiler.is_exporting()
@@ -59,8 +59,8 @@ def _symbolic_int(torch_int: Callable[[Any], Any], number: Any) -> Any:
 
 
 @contextmanager
-def watching(model: nn.Module) -> Iterator[None]:
-    watcher, call = _Watcher(), ExitStack()
+def dynamic_sizes(model: nn.Module) -> Iterator[None]:
+    mode, call = _SymbolicMode(), ExitStack()
     files = {cls.__module__ for module in model.modules() for cls in type(module).__mro__}
     namespaces = [vars(sys.modules[name]) for name in files if name in sys.modules and not is_skipped(name)]
 
@@ -71,7 +71,7 @@ def watching(model: nn.Module) -> Iterator[None]:
                 call.enter_context(bound(namespace, "len", namespace.get("len", _symbolic_len)))
                 if "torch_int" in namespace:
                     call.enter_context(bound(namespace, "torch_int", partial(_symbolic_int, namespace["torch_int"])))
-            call.enter_context(watcher)
+            call.enter_context(mode)
 
     def leave(*_: Any) -> None:
         if not torch.compiler.is_dynamo_compiling():

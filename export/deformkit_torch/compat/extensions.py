@@ -14,8 +14,8 @@ from torch import Tensor
 
 from deformkit.core.errors import MachineError
 from deformkit_torch import nn, ops
-from deformkit_torch.adoption import cores
-from deformkit_torch.adoption.rebinding import bound
+from deformkit_torch.compat import cores
+from deformkit_torch.compat.rebinding import bound
 
 
 def _dcnv4_forward(*arguments: Any) -> Tensor:

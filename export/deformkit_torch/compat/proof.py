@@ -21,12 +21,12 @@ from torch import Tensor
 from torch.autograd import Function
 from torch.utils._pytree import tree_map_only
 
-from deformkit_torch.adoption.cores import Arguments, Core, Unsupported, core_name, cores_like
-from deformkit_torch.adoption.extensions import KERNELS, call_kernel
-from deformkit_torch.adoption.rebinding import bound
-from deformkit_torch.adoption.tracing import ARITHMETIC, COPIES, Trace, recording
-from deformkit_torch.calling import tensors_in
-from deformkit_torch.report import LeftAloneWarning
+from deformkit_torch.common.calling import tensors_in
+from deformkit_torch.common.report import LeftAloneWarning
+from deformkit_torch.compat.cores import Arguments, Core, Unsupported, core_name, cores_like
+from deformkit_torch.compat.extensions import KERNELS, call_kernel
+from deformkit_torch.compat.rebinding import bound
+from deformkit_torch.compat.tracing import ARITHMETIC, COPIES, Trace, recording
 
 _TOLERANCE = 1e-4
 _GPU_TOLERANCE = 2e-3  # Upstream's matrix products may be in TF32.

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from deformkit.core.errors import TooLarge
 from deformkit.core.shapes import Shape
 from deformkit.graph.memory import host_limit
-from deformkit_torch.calling import Call, tensors_in
+from deformkit_torch.common.calling import Call, tensors_in
 
 
 class _Foresight(TorchDispatchMode):

@@ -1,137 +1,28 @@
-"""Builds the model that a command line names, and exports it for given input shapes."""
+"""Exports a model for given input shapes, on inputs that are made for them."""
 
 import inspect
 import math
-import re
-import sys
-import traceback
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from importlib import import_module
-from importlib.util import module_from_spec, spec_from_file_location
+from collections.abc import Mapping, Sequence
 from itertools import chain, repeat
-from operator import attrgetter
-from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from deformkit.core import progress
-from deformkit.core.errors import DeformkitError, InputError, MachineError
+from deformkit.core.errors import InputError
 from deformkit.core.files import PathLike
 from deformkit.core.shapes import Shape, as_multiples, as_profiles, require_profile_multiples, shapes_at
-from deformkit_torch.adoption.accelerating import accelerated
-from deformkit_torch.adoption.extensions import stand_in_extensions
-from deformkit_torch.calling import Call, named_tensors
-from deformkit_torch.checkpoints import load_weights
-from deformkit_torch.exporting import StatedRange, export
-from deformkit_torch.report import Report
+from deformkit_torch.common.calling import Call, named_tensors
+from deformkit_torch.common.report import Report
+from deformkit_torch.compat.accelerating import accelerated
+from deformkit_torch.exporting.exporter import StatedRange, export
+from deformkit_torch.exporting.loading import load_model, user_errors
 
 ShapeRanges = Mapping[str, Any]  # a SHAPE string, one shape, or the minimum, best and maximum
 
-_LIBRARY_FILE = re.compile(r"^<|/(lib/python[\d.]+|lib/python3|deformkit(_torch)?|torch)/")
 _PROCESSOR_INTEGERS = ("pixel_mask", "input_ids", "attention_mask", "token_type_ids")
 _ANNOTATED_TYPES = {"LongTensor": torch.int64, "IntTensor": torch.int32, "BoolTensor": torch.bool}
-
-
-def load_model(source: str, checkpoint: PathLike | None = None, checkpoint_key: str | None = None) -> nn.Module:
-    """The model that `source` names, in eval mode and with the checkpoint's weights if there is one.
-
-    `source` is MODULE:FACTORY or FILE.py:FACTORY, where FACTORY takes no arguments, or hf:NAME_OR_DIR.
-    """
-    if checkpoint is None and checkpoint_key is not None:
-        raise InputError("--checkpoint-key chooses among the weights in a file. Name that file with --checkpoint")
-    with progress.step("Loading the model"):
-        model = _from_transformers(source.removeprefix("hf:")) if source.startswith("hf:") else _from_factory(source)
-        if checkpoint is not None:
-            load_weights(model, Path(checkpoint), checkpoint_key)
-    model.eval()  # mmdetection's backbones return None from it.
-    return model
-
-
-def _from_transformers(name: str) -> nn.Module:
-    try:
-        import transformers
-    except ImportError:
-        raise MachineError("An hf: model needs transformers. Install it with `pip install transformers`") from None
-    try:
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        architectures = config.architectures
-        # With dynamic sizes, torch's exporter fails on Swin's call of scaled_dot_product_attention.
-        has_swin = any("swin" in getattr(part, "model_type", "") for part in (config, *vars(config).values()))
-        options: dict[str, Any] = {"dtype": torch.float32} | ({"attn_implementation": "eager"} if has_swin else {})
-        model_class = getattr(transformers, architectures[0]) if architectures else transformers.AutoModel
-        model, report = model_class.from_pretrained(
-            name, output_loading_info=True, trust_remote_code=False, weights_only=True, **options
-        )
-    except Exception as error:  # Each format of weights fails in its own way.
-        raise InputError(f"transformers can't load {name!r}. Check the name, or fetch it again: {error}") from error
-    if report["missing_keys"]:
-        raise InputError(f"{name!r} has no weights for {_some(report['missing_keys'])}, which would be left random")
-    return model
-
-
-@contextmanager
-def _importing_from(folder: Path) -> Iterator[None]:
-    sys.path.insert(0, str(folder))
-    try:
-        yield
-    finally:
-        sys.path.remove(str(folder))
-
-
-@contextmanager
-def _users_code(failure: str) -> Iterator[None]:
-    """Reports what a model's code raises, with the last line of it that is no library's."""
-    try:
-        yield
-    except DeformkitError:
-        raise
-    except (Exception, SystemExit) as error:  # A training script may parse the command line as it is imported.
-        frames = traceback.extract_tb(error.__traceback__)
-        own = [frame for frame in frames if not _LIBRARY_FILE.search(frame.filename)] or frames
-        raise InputError(
-            f"{failure}: {type(error).__name__}: {error}\n  See line {own[-1].lineno} of {own[-1].filename}"
-        ) from error
-
-
-def _import_file(path: Path) -> ModuleType:
-    # Under a name of its own, since a module that is already imported may have the file's.
-    spec = spec_from_file_location(f"deformkit_model_{path.stem}", path)
-    assert spec is not None and spec.loader is not None
-    module = sys.modules[spec.name] = module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
-def _from_factory(source: str) -> nn.Module:
-    module, _, factory_name = source.rpartition(":")
-    if not module or not factory_name:
-        raise InputError(f"The model must be given as MODULE:FACTORY or hf:NAME_OR_DIR, but got {source!r}")
-    is_file = module.endswith(".py")
-    folder = Path(module).resolve().parent if is_file else Path.cwd()
-    with _importing_from(folder), stand_in_extensions(), _users_code(f"{source} failed"):
-        try:
-            factory = attrgetter(factory_name)(_import_file(Path(module)) if is_file else import_module(module))
-        except (AttributeError, ImportError, OSError, SyntaxError) as error:
-            raise InputError(f"Can't find the model {source!r}: {error}. Check the name, and its imports") from error
-        if isinstance(factory, nn.Module):
-            return factory
-        try:
-            inspect.signature(factory).bind()
-        except TypeError as error:
-            raise InputError(f"{source} must be a function or class that needs no arguments: {error}") from None
-        model = factory()
-    if not isinstance(model, nn.Module):
-        raise InputError(f"{source} must return a torch.nn.Module, but returned {type(model).__name__}")
-    return model
-
-
-def _some(names: Any) -> str:
-    listed = sorted(names)
-    return ", ".join(listed[:5]) + (f" and {len(listed) - 5} more" if len(listed) > 5 else "")
 
 
 def _argument_order(model: nn.Module, shapes: ShapeRanges) -> list[str]:
@@ -193,7 +84,7 @@ def export_for_shapes(
     """
     # Imported here, since running a model needs none of ONNX's libraries.
     from deformkit.graph.memory import ANY_GPU, host_limit
-    from deformkit_torch.memory import require_room
+    from deformkit_torch.exporting.memory import require_room
 
     given, multiples = (as_profiles(shapes) or [{}])[0], as_multiples(multiple_of)
     profile = {name: given[name] for name in _argument_order(model, given)}
@@ -216,7 +107,7 @@ def export_for_shapes(
         with accelerated(model):
             inputs = call_at(traced).kwargs
             listed = ", ".join(f"{name} {list(shape)}" for name, shape in traced.items())
-            with progress.step("Running the model"), _users_code(f"The model does not run on {listed}"):
+            with progress.step("Running the model"), user_errors(f"The model does not run on {listed}"):
                 outputs = list(named_tensors(Call((), inputs).run(model)))
         options = {"input_names": list(inputs), "output_names": outputs, "dynamic_shapes": dynamic_shapes}
         try:

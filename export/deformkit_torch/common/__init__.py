@@ -1,0 +1,1 @@
+"""What the other packages share: arguments, tensor specs, model calls and the report."""

@@ -1,0 +1,1 @@
+"""Exports a model to ONNX, and compares the file with the model."""

@@ -1,0 +1,140 @@
+"""Traces a model with either of torch's ONNX exporters."""
+
+import inspect
+import logging
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+from torch.export import Dim
+
+from deformkit.core.errors import InputError
+from deformkit_torch.common.calling import Call, evaluating, is_eager
+from deformkit_torch.exporting.dynamic_sizes import dynamic_sizes
+from deformkit_torch.ops.registration import in_deformkit_export
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+Requests = dict[tuple[str, int], Any]  # what `dynamic_shapes` says, by input and axis
+
+
+def trace(
+    model: Any, example: Call, scratch: Path, options: dict[str, Any]
+) -> tuple["torch.onnx.ONNXProgram", Requests]:
+    # Copies, since the model may write to its inputs.
+    args, kwargs = example.map(torch.clone)
+    if kwargs:
+        options = options | {"kwargs": kwargs}
+    elif args and isinstance(args[-1], dict):
+        args = (*args, {})  # or it would be taken for keywords
+    with _allowing_our_operators(), evaluating(model), dynamic_sizes(model) if is_eager(model) else nullcontext():
+        if options.get("dynamo", True) or isinstance(model, torch.export.ExportedProgram):
+            program = _export_with_dynamo(model, args, options)
+            inputs = program.model.graph.inputs
+            return program, _dynamic_axes(inputs, model, args, options) if isinstance(model, nn.Module) else {}
+        return _export_with_torchscript(model, args, scratch / "traced.onnx", options), {}
+
+
+@contextmanager
+def _allowing_our_operators() -> Iterator[None]:
+    token = in_deformkit_export.set(True)
+    try:
+        yield
+    finally:
+        in_deformkit_export.reset(token)
+
+
+def _export_with_torchscript(
+    model: Any, args: tuple[Any, ...], path: Path, options: dict[str, Any]
+) -> "torch.onnx.ONNXProgram":
+    import onnx_ir as ir
+
+    from deformkit_torch.exporting.symbolic import torchscript_symbolics
+
+    with torchscript_symbolics():
+        torch.onnx.export(model, args, str(path), **options)
+    return torch.onnx.ONNXProgram(ir.load(path), None)
+
+
+@contextmanager
+def _without_exporter_noise() -> Iterator[None]:
+    """Hides two messages about torch's own insides. One names deform_conv2d, and reads as if ours were skipped."""
+
+    def is_relevant(record: logging.LogRecord) -> bool:
+        return "torchvision is not installed" not in record.getMessage()
+
+    logger = logging.getLogger("torch.onnx._internal.exporter._registration")
+    logger.addFilter(is_relevant)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
+            yield
+    finally:
+        logger.removeFilter(is_relevant)
+
+
+def _export_with_dynamo(model: Any, args: tuple[Any, ...], options: dict[str, Any]) -> "torch.onnx.ONNXProgram":
+    from deformkit_torch.exporting.symbolic import dynamo_translations
+    from deformkit_torch.exporting.translations import TRANSLATIONS
+
+    options = options | {
+        "custom_translation_table": TRANSLATIONS | dynamo_translations() | options.get("custom_translation_table", {})
+    }
+    if "dynamic_axes" in options and "input_names" in options:
+        # This exporter pairs the entries with the inputs by their order, whatever their names.
+        options["dynamic_axes"] = dict.fromkeys(options["input_names"]) | options["dynamic_axes"]
+    try:
+        with _without_exporter_noise():
+            program = torch.onnx.export(model, args, **options)
+    except torch.onnx.OnnxExporterError as error:
+        if isinstance(error.__cause__, InputError):
+            raise error.__cause__ from None
+        raise
+    assert program is not None
+    return program
+
+
+def _dynamic_axes(
+    inputs: Sequence["ir.Value"], model: nn.Module, args: tuple[Any, ...], options: dict[str, Any]
+) -> Requests:
+    """What was asked of each axis. If the model's code fixes one, the exporter tries again with it fixed, silently."""
+    if "dynamic_shapes" in options:
+        requests = list(_requests_by_tensor(model, args, options.get("kwargs", {}), options["dynamic_shapes"]))
+    else:
+        by_name = options.get("dynamic_axes", {})
+        requests = [dict.fromkeys(by_name.get(value.name) or (), Dim.DYNAMIC) for value in inputs]
+    if len(requests) != len(inputs):
+        return {}  # Some arguments are of a kind that only torch can take apart.
+    wishes: Requests = {}
+    for value, request in zip(inputs, requests, strict=True):
+        for axis, wish in request.items() if isinstance(request, Mapping) else enumerate(request or ()):
+            wishes[str(value.name), axis] = wish
+            must_vary = isinstance(wish, (str, Dim)) or wish == Dim.DYNAMIC
+            if must_vary and value.shape is not None and isinstance(value.shape[axis], int):
+                raise InputError(
+                    f"Axis {axis} of input {value.name!r} should be dynamic, but the model's code fixes it at "
+                    f"{value.shape[axis]}. Export that axis as fixed, or run with TORCH_LOGS=dynamic to find the line"
+                )
+    return wishes
+
+
+def _requests_by_tensor(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], shapes: Any) -> Iterator[Any]:
+    """The entry of `dynamic_shapes` for each input of the graph."""
+
+    def walk(argument: Any, request: Any) -> Iterator[Any]:
+        if isinstance(argument, torch.Tensor):
+            yield request
+        elif isinstance(argument, (Mapping, list, tuple)):
+            parts = argument if isinstance(argument, Mapping) else dict(enumerate(argument))
+            requests = dict(zip(parts, request, strict=False)) if isinstance(request, (list, tuple)) else request
+            for key, part in parts.items():
+                yield from walk(part, requests.get(key) if isinstance(requests, Mapping) else None)
+
+    if not kwargs and args and isinstance(args[-1], dict):
+        args, kwargs = args[:-1], args[-1]
+    return walk(inspect.signature(model.forward).bind_partial(*args).arguments | kwargs, shapes)
