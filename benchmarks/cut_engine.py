@@ -19,8 +19,9 @@ from cut_plan import HWC8, Plan, build_phase_plugin, descriptions, make_plan, te
 from cutting import spec_of
 from deformkit.core.errors import InputError
 from deformkit.core.shapes import Profile
-from deformkit.graph.cutting import by_name, operands
+from deformkit.graph.cutting import by_name
 from deformkit.graph.model_file import CustomNode, ModelFile
+from deformkit.graph.queries import operands
 from deformkit.operators import DOMAIN
 from deformkit.runtimes.base import CUDA, Arrays, Replay, Runtime
 from deformkit.runtimes.tensorrt.callback_errors import Watch

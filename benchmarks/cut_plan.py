@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import onnx_ir as ir
 
 from cutting import cut, feature_maps, spec_of
-from deformkit.graph.cutting import operands
 from deformkit.graph.model_file import CustomNode, ModelFile
+from deformkit.graph.queries import operands
 from deformkit.runtimes.base import Arrays
 from deformkit.runtimes.tensorrt.builder import create_network
 from deformkit.runtimes.tensorrt.callback_errors import Watch

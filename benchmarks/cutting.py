@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 
 import onnx_ir as ir
 
-from deformkit.graph.cutting import operands
-from deformkit.graph.model_file import CustomNode, ModelFile, infer_shapes
+from deformkit.graph.model_file import CustomNode, ModelFile
+from deformkit.graph.queries import infer_shapes, operands
 from deformkit.kernel import TensorSpec
 
 Step = ir.Model | CustomNode

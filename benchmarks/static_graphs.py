@@ -3,8 +3,9 @@
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from deformkit.graph.cutting import by_name, operands
-from deformkit.graph.model_file import ModelFile, infer_shapes, validated
+from deformkit.graph.cutting import by_name
+from deformkit.graph.model_file import ModelFile, validated
+from deformkit.graph.queries import infer_shapes, operands
 from deformkit.runtimes.base import Arrays
 from deformkit.runtimes.ort.session import Session, trial_options
 

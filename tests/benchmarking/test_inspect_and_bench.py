@@ -33,7 +33,7 @@ def test_inspect_says_what_convert_would_do_and_writes_nothing(tmp_path):
     assert report["inputs"] == {"x": {"dtype": "float32", "shape": ["n", 8, 6, 7]}}
     assert report["custom_nodes"] == {"mmdeploy::MMCVDeformConv2d": 1}
     assert report["conversion"].items() < invoke("convert theirs.onnx -o out.onnx --precision fp16 --json").items()
-    assert "adopted 1 MMCVDeformConv2d as DeformConv2d" in invoke("inspect theirs.onnx")
+    assert "imported 1 MMCVDeformConv2d as DeformConv2d" in invoke("inspect theirs.onnx")
     assert "1 ai.deformkit::DeformConv2d" in invoke("inspect out.onnx")
 
 

@@ -8,8 +8,9 @@ import pytest
 
 import model_zoo
 from cutting import cut, spec_of
-from deformkit.graph.cutting import operands, tapped
+from deformkit.graph.cutting import tapped
 from deformkit.graph.model_file import load_model, validated
+from deformkit.graph.queries import operands
 from deformkit.onnx_graph import single_node_model
 from deformkit.runtimes.ort.session import Session
 from model_files import import_tensorrt

@@ -13,11 +13,11 @@ import pytest
 import deformkit
 from command_lines import each_command, invoke, invoke_on, snapshot
 from deformkit import InputError
-from deformkit.graph import memory
+from deformkit.graph import memory, saving
 from deformkit.graph.model_file import load_model
-from deformkit.passes import pipeline
 from deformkit.passes.changes import Unsupported
 from deformkit.passes.probe import Probe
+from deformkit.runtimes.ort.trial import TrialRuntime
 from foreign_files import write
 from model_files import PLAIN_SHAPES, deformable_model, draw, plain_model, require, run_python, save
 
@@ -40,7 +40,7 @@ def exits():
 @pytest.fixture(autouse=True)
 def _in_a_folder_with_a_model(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(pipeline, "_LARGEST_INLINE_WEIGHTS", 100)  # convert writes two files
+    monkeypatch.setattr(saving, "_LARGEST_INLINE_WEIGHTS", 100)  # convert writes two files
     save(deformable_model(), "m.onnx")
     Path("net.py").write_text(MODEL_CODE)
 
@@ -155,7 +155,7 @@ def test_an_engine_may_take_more_than_this_machine_has_but_no_more_than_any_gpu(
 def test_convert_runs_no_model_at_a_shape_that_is_too_large(small_machine):
     source = load_model(write("m.onnx", "g (float[1, 8, 999, 999] x) => (float[1, 8, 999, 999] y) { y = Relu(x) }"))
     with pytest.raises(Unsupported, match="too large"):
-        Probe(source.path, source.model, []).observe([], list(source.model.graph.outputs))
+        Probe(source.path, source.model, [], TrialRuntime).observe([], list(source.model.graph.outputs))
 
 
 @pytest.mark.parametrize(

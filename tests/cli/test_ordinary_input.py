@@ -9,7 +9,7 @@ import pytest
 
 import deformkit
 from command_lines import each_command, invoke, invoke_on, snapshot
-from deformkit.passes import pipeline
+from deformkit.graph import saving
 from foreign_files import mmdeploy_case, mmdeploy_file, write
 from model_files import deformable_model, draw, require, run_python, save
 
@@ -68,7 +68,7 @@ def test_linked_weights_open_as_in_onnxruntime(command, make):
 @pytest.mark.parametrize("largest_inline", [0, 1 << 30])
 @pytest.mark.parametrize("revision", [1, 2])
 def test_an_output_replaces_a_link_and_not_the_file_behind_it(revision, largest_inline, monkeypatch):
-    monkeypatch.setattr(pipeline, "_LARGEST_INLINE_WEIGHTS", largest_inline)
+    monkeypatch.setattr(saving, "_LARGEST_INLINE_WEIGHTS", largest_inline)
     path, output, feed = in_a_cache(), Path(f"snapshots/{revision}/m.onnx"), {"x": draw(2, 8, 6, 7)}
     Path("blobs/cc").write_text("the weights of another model")
     Path(f"{output}.data").symlink_to("../../blobs/cc")
@@ -116,12 +116,12 @@ def test_a_model_over_2_gib_in_another_folder():
 
 
 @pytest.mark.parametrize("providers", [None, ["CPUExecutionProvider"]])
-def test_a_session_adopts_foreign_nodes(tmp_path, providers):
+def test_a_session_imports_foreign_nodes(tmp_path, providers):
     path, feed, expected = mmdeploy_case(tmp_path)
     np.testing.assert_allclose(deformkit.ort_session(path, None, providers).run(None, feed)[0], expected, atol=1e-4)
 
 
-def test_a_repository_holds_foreign_nodes_adopted(tmp_path):
+def test_a_repository_holds_foreign_nodes_imported(tmp_path):
     path, feed, expected = mmdeploy_case(tmp_path)
     assert "dynamic batching up to 32" in invoke_on("triton", path, "--batching")
     session = ort.InferenceSession("sortie é/repository/theirs/1/model.onnx")

@@ -8,7 +8,7 @@ import pytest
 import deformkit
 from deformkit import InputError
 from deformkit.checking.report import Stage
-from deformkit.passes import pipeline
+from deformkit.graph import saving
 from deformkit.runtimes.tensorrt.note import EngineNote
 from foreign_files import convert, operators, write
 from model_files import DEFORMABLE_SHAPES, PLUGIN, deformable_model, draw, from_text, plain_model, require, save
@@ -159,7 +159,7 @@ def test_a_request_that_would_leave_all_in_fp32_is_refused(tmp_path):
 
 
 def test_weights_too_large_for_one_file(tmp_path, monkeypatch):
-    monkeypatch.setattr(pipeline, "_LARGEST_INLINE_WEIGHTS", 100)
+    monkeypatch.setattr(saving, "_LARGEST_INLINE_WEIGHTS", 100)
     path = save(deformable_model(), tmp_path / "m.onnx", external_data="m.data", size_threshold_bytes=0)
     deformkit.convert(path, output := tmp_path / "elsewhere" / "half.onnx", "fp16")
     assert {file.name for file in output.parent.iterdir()} == {"half.onnx", "half.onnx.data"}

@@ -11,9 +11,10 @@ from deformkit.core.files import PathLike
 from deformkit.graph.model_file import load_model
 from deformkit.graph.profiles import known_profiles
 from deformkit.passes.importing import foreign_nodes
-from deformkit.passes.pipeline import adopted
+from deformkit.passes.pipeline import imported
 from deformkit.runtimes.ort.cuda import CUDA_PROVIDER, CudaSession, require_cuda
 from deformkit.runtimes.ort.session import CPU_PROVIDER, Session
+from deformkit.runtimes.ort.trial import TrialRuntime
 
 
 def ort_session(
@@ -22,8 +23,8 @@ def ort_session(
     """Open an ONNX file in onnxruntime, with deformkit's kernels in the place of its nodes' function bodies.
 
     It runs on the CPU, or on a GPU with `providers=["CUDAExecutionProvider"]`. If that can't work, it raises
-    MachineError, or warns if `providers` names another to fall back on. Other projects' deformable nodes are adopted,
-    as by `convert`. `run` raises InputError if a kernel refuses its inputs.
+    MachineError, or warns if `providers` names another to fall back on. Other projects' deformable nodes are
+    imported, as by `convert`. `run` raises InputError if a kernel refuses its inputs.
     """
     source = load_model(path)
     first, *later = providers or [CPU_PROVIDER]
@@ -31,7 +32,7 @@ def ort_session(
     # Another provider may have a DeformConv of its own, which deformkit's CPU kernel should not displace.
     has_kernels = providers is None or name == CUDA_PROVIDER
     if any(has_kernels or node.op_type != "DeformConv" for node in foreign_nodes(source.model)):
-        source, _ = adopted(source, known_profiles(source, None))
+        source, _ = imported(source, known_profiles(source, None), TrialRuntime)
     if name != CUDA_PROVIDER:
         return Session(source, options, providers)
     try:

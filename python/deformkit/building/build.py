@@ -9,8 +9,9 @@ from deformkit.core import files
 from deformkit.core.errors import InputError, MachineError
 from deformkit.core.shapes import Profile, Shapes, format_profile, profiles_as_json
 from deformkit.data.feeds import Inputs, input_files, load_feeds
-from deformkit.graph.model_file import ModelFile, load_model, node_label
+from deformkit.graph.model_file import ModelFile, load_model
 from deformkit.graph.profiles import complete, known_profiles, noted_multiples
+from deformkit.graph.queries import node_label
 from deformkit.graph.saving import serializable
 from deformkit.passes.changes import Conversion
 from deformkit.passes.inlining import inlined, nested_nodes

@@ -12,14 +12,16 @@ from deformkit.building.overflow import Feed, Trial
 from deformkit.core.progress import step
 from deformkit.core.shapes import Profile, as_profiles
 from deformkit.data.samples import plan_samples
-from deformkit.graph.editing import name_of, tidy
+from deformkit.graph.editing import tidy
 from deformkit.graph.model_file import ModelFile, validated
+from deformkit.graph.queries import name_of
 from deformkit.graph.saving import serializable
 from deformkit.passes.changes import Conversion
 from deformkit.passes.fp32_rules import Fp32Plan
 from deformkit.passes.inlining import inlined
-from deformkit.passes.pipeline import adopted, rewritten
+from deformkit.passes.pipeline import imported, rewritten
 from deformkit.passes.precision import convert_precision, precision_type
+from deformkit.runtimes.ort.trial import TrialRuntime
 
 
 def converted(
@@ -38,7 +40,7 @@ def converted(
     if precision is not None:
         precision_type(precision)  # before the slow passes
     profiles = profiles or [as_profiles(plan_samples(source, [], feed)[0].shapes)[0] for feed in feeds[:1]]
-    source, conversion = adopted(source, profiles)
+    source, conversion = imported(source, profiles, TrialRuntime)
     return optimised(source, conversion, profiles, precision, portable, feeds, verify=verify), conversion
 
 
@@ -53,7 +55,7 @@ def optimised(
     verify: bool = False,
     kept: str | None = None,
 ) -> ModelFile:
-    """A copy of `original` after the passes that follow adoption. They add what they did to `conversion`.
+    """A copy of `original` after the passes that follow the import. They add what they did to `conversion`.
 
     `kept` is an earlier conversion's, and keeps the same nodes in fp32 whatever the inputs.
     """
@@ -66,7 +68,7 @@ def optimised(
         conversion.near_overflow, conversion.kept = [name_of(n) for n in nodes if n in chosen], _pack(chosen, nodes)
         return chosen
 
-    model = rewritten(original, conversion, profiles, portable)
+    model = rewritten(original, conversion, profiles, portable, TrialRuntime)
     if precision is not None:
         with step(f"Converting to {precision}"):
             conversion.precision, conversion.layers = precision, convert_precision(model, precision, keep)

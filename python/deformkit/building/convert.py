@@ -13,8 +13,9 @@ from deformkit.core.errors import InputError, MachineError
 from deformkit.core.shapes import Shapes
 from deformkit.core.text import printable
 from deformkit.data.feeds import Inputs, input_files, load_feeds
-from deformkit.graph.model_file import ModelFile, load_model, unknown_operators
+from deformkit.graph.model_file import ModelFile, load_model
 from deformkit.graph.profiles import known_profiles
+from deformkit.graph.queries import unknown_operators
 from deformkit.graph.saving import save, serializable
 from deformkit.passes.changes import Conversion
 from deformkit.runtimes.ort.session import Session, trial_options
@@ -49,7 +50,7 @@ def convert(
     inputs: Inputs = None,
     function_bodies: bool = True,
 ) -> ConvertReport:
-    """Adopt other projects' deformable nodes, fuse attention and the nodes around ours, and set the precision.
+    """Import other projects' deformable nodes, fuse attention and the nodes around ours, and set the precision.
 
     `precision` is "fp32", "fp16" or "bf16"; inputs and outputs keep their types. `portable` writes standard operators
     only. `shapes` is needed only if the model has dynamic axes and does not run at the extents that are guessed.

@@ -22,9 +22,10 @@ from deformkit.core.shapes import Profile, Shape
 from deformkit.data.generating import generate
 from deformkit.data.level_tables import table_inputs
 from deformkit.data.samples import Sample, plan_samples
-from deformkit.graph.editing import FLOAT, SHAPE_READERS, Nodes, constant_of, fix_names, insert_after, subgraphs
+from deformkit.graph.editing import Nodes, fix_names, insert_after
 from deformkit.graph.memory import require_room_for_run
-from deformkit.graph.model_file import ModelFile, validated, values
+from deformkit.graph.model_file import ModelFile, validated
+from deformkit.graph.queries import FLOAT, SHAPE_READERS, constant_of, subgraphs, values
 from deformkit.graph.taps import Tap
 from deformkit.graph.widening import widen
 from deformkit.passes.changes import Conversion, Unsupported

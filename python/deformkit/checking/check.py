@@ -19,14 +19,16 @@ from deformkit.core.shapes import Profile, Shapes, as_profiles
 from deformkit.data.feeds import Inputs, input_files, load_feeds, numeric_dtype
 from deformkit.data.generating import generate
 from deformkit.data.samples import plan_samples
-from deformkit.graph.model_file import REPLACE_UNKNOWN, ModelFile, load_model, unknown_operators
+from deformkit.graph.model_file import REPLACE_UNKNOWN, ModelFile, load_model
 from deformkit.graph.profiles import complete, noted_profiles
+from deformkit.graph.queries import unknown_operators
 from deformkit.graph.saving import serializable
 from deformkit.passes.changes import Conversion
 from deformkit.passes.inlining import inlined, nested_nodes
-from deformkit.passes.pipeline import adopted
+from deformkit.passes.pipeline import imported
 from deformkit.runtimes.base import CUDA, Runtime, Settings
 from deformkit.runtimes.ort.runtime import OrtRuntime
+from deformkit.runtimes.ort.trial import TrialRuntime
 
 
 def check(
@@ -99,11 +101,11 @@ def _check(
     known = as_profiles([sample.shapes for sample in samples if not sample.is_extra])
     with suppress(InputError):  # the very profiles that `convert` and `build` work from, if they name every input
         known = [complete(profile, original.inputs) for profile in profiles] or known
-    original, conversion = adopted(original, known)
+    original, conversion = imported(original, known, TrialRuntime)
     kept = tested.kept if tested and tested.precision == precision else None
     source = optimised(original, conversion, known, precision, portable, feeds, kept=kept)
     # Unless the passes made or retyped nodes, the bodies to examine are the file's own, which other runtimes will run.
-    keeps_nodes = not (precision or portable or conversion.adopted or any(item.becomes for item in conversion.fused))
+    keeps_nodes = not (precision or portable or conversion.imported or any(item.becomes for item in conversion.fused))
     if keeps_nodes and not conversion.changes_numbers:
         source = original
     report.conversion, report.only_folded = conversion.lines(), keeps_nodes and conversion.changes_numbers

@@ -20,7 +20,8 @@ from deformkit.comparing.reference import Bodies, Kernels, NodeRun, node_model
 from deformkit.core import files
 from deformkit.core.errors import DeformkitError
 from deformkit.graph.cutting import by_name, tapped
-from deformkit.graph.model_file import ModelFile, node_label
+from deformkit.graph.model_file import ModelFile
+from deformkit.graph.queries import node_label
 
 _REBUILT_IS_RIGHT = {
     Stage.ENGINE: "An engine built just now from this model, with its inner tensors as outputs, is right. So the named "

@@ -16,8 +16,8 @@ from deformkit.core.errors import DeformkitError
 from deformkit.core.files import PathLike
 from deformkit.core.shapes import Profile
 from deformkit.graph.cutting import by_name, tapped
-from deformkit.graph.editing import INT64
-from deformkit.graph.model_file import ModelFile, infer_shapes
+from deformkit.graph.model_file import ModelFile
+from deformkit.graph.queries import INT64, infer_shapes
 from deformkit.graph.saving import save
 from deformkit.runtimes import Runtime, Settings
 from deformkit.runtimes.ort.runtime import OrtRuntime

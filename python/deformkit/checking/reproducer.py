@@ -16,8 +16,9 @@ from deformkit.comparing.choices import Arrays
 from deformkit.core import files
 from deformkit.core.errors import InputError
 from deformkit.data.feeds import write_arrays
-from deformkit.graph.cutting import by_name, operands, part
+from deformkit.graph.cutting import by_name, part
 from deformkit.graph.model_file import ModelFile
+from deformkit.graph.queries import operands
 from deformkit.graph.saving import save
 
 _METADATA_KEY = "deformkit.reproducer"

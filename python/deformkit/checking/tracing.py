@@ -13,8 +13,10 @@ from deformkit.comparing.compare import Outcome, Status
 from deformkit.comparing.reference import Bodies, Kernels
 from deformkit.comparing.slack import measure_slack
 from deformkit.comparing.steps import threshold_names
-from deformkit.graph.cutting import by_name, measuring, operands, tapped, varying
-from deformkit.graph.model_file import ModelFile, infer_shapes
+from deformkit.graph.cutting import by_name, measuring, tapped
+from deformkit.graph.dependence import Dependence
+from deformkit.graph.model_file import ModelFile
+from deformkit.graph.queries import infer_shapes, operands
 
 # Runs the side under test. It returns the model's outputs and the named tensors, and the indices of each choice.
 Side = Callable[[list[str]], tuple[Arrays, list[np.ndarray]]]
@@ -43,7 +45,8 @@ class Trace:
         self.truth, self.feed, self._tolerance = truth.copy(), feed, tolerance
         self._reference = reference
         infer_shapes(self.truth.model)
-        self.values, theirs = varying(self.truth), by_name(tested)
+        activations, theirs = Dependence(self.truth.model.graph).activations, by_name(tested)
+        self.values = {name: value for name, value in by_name(self.truth).items() if value in activations}
         self._outputs = [str(value.name) for value in truth.model.graph.outputs]
         self._chosen = chosen_names(truth)
         self._thresholds = [name for name in threshold_names(self.truth) if name in theirs]

@@ -27,7 +27,7 @@ def convert(
 ) -> None:
     """Put deformkit's nodes into an ONNX file, and set its precision.
 
-    Adopts DeformConv and the nodes of mmcv, mmdeploy, InternImage and NVIDIA, and fuses attention that was exported
+    Imports DeformConv and the nodes of mmcv, mmdeploy, InternImage and NVIDIA, and fuses attention that was exported
     as GridSample. --shape is needed only if the report asks for it. Give real data with --inputs, and the result
     is guarded against overflow on them, and compared with the original.
     """

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from deformkit.graph.editing import FLOAT, INT64, Nodes, name_of, op_of
+from deformkit.graph.editing import Nodes
+from deformkit.graph.queries import FLOAT, INT64, name_of, op_of
 
 Arrays = Mapping[str, np.ndarray]
 # The indices [..., k] to use, by the number of the choice, and what to add to a threshold's input, by its tensor.
@@ -134,12 +135,10 @@ class Chooser:
         graph, scores, nodes = node.graph, node.inputs[0], Nodes()
         assert graph is not None
         graph.inputs.append(pin := ir.val(self._pin, INT64))
-        nodes.nodes.append(
-            own := ir.Node("", node.op_type, node.inputs, node.attributes.values(), num_outputs=len(node.outputs))
-        )
+        *_, own = nodes.tape.op_multi_out(node.op_type, node.inputs, node.attributes, num_outputs=len(node.outputs))
         # Not Where, which older onnxruntimes lack for int64: a pin of -1 leaves the node's own choice.
         is_free = nodes.op("Cast", nodes.op("Less", pin, np.int64(0)), to=INT64)
-        indices = nodes.op("Add", pin, nodes.op("Mul", is_free, nodes.op("Add", own.outputs[-1], np.int64(1))))
+        indices = nodes.op("Add", pin, nodes.op("Mul", is_free, nodes.op("Add", own, np.int64(1))))
         results = [nodes.op("GatherElements", scores, indices, axis=self._axis)] if self.is_top_k else []
         for name, value, dtype in zip(self._shown, (scores, indices), (FLOAT, INT64), strict=True):
             graph.outputs.append(show(nodes, value, name, dtype))

@@ -16,9 +16,11 @@ from deformkit.comparing.choices import Arrays, Chooser, Pins, Result, choosing_
 from deformkit.comparing.steps import Steps
 from deformkit.comparing.suppression import Suppressor
 from deformkit.data.roles import BATCH_AXES
-from deformkit.graph.editing import FLOAT, HALF_TYPES, Nodes, fix_names, inputs_of
-from deformkit.graph.model_file import CustomNode, ModelFile, tensors, values
+from deformkit.graph.editing import Nodes, fix_names
+from deformkit.graph.model_file import CustomNode, ModelFile
+from deformkit.graph.queries import FLOAT, HALF_TYPES, inputs_of, values
 from deformkit.graph.taps import Tap
+from deformkit.graph.weights import tensors
 from deformkit.graph.widening import widen
 from deformkit.runtimes.ort.session import CPU_PROVIDER, Session, read_weights_beside, translated_errors, trial_options
 

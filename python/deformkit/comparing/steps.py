@@ -10,19 +10,19 @@ import numpy as np
 import onnx_ir as ir
 
 from deformkit.comparing.choices import Arrays, Pins, Threshold, show
-from deformkit.graph.cutting import varying
-from deformkit.graph.editing import FLOAT, FLOAT_TYPES, Nodes, inputs_of, op_of
-from deformkit.graph.model_file import ModelFile, infer_shapes, node_label
+from deformkit.graph.dependence import Dependence
+from deformkit.graph.editing import Nodes
+from deformkit.graph.model_file import ModelFile
+from deformkit.graph.queries import COPYING_OPS, FLOAT, FLOAT_TYPES, infer_shapes, inputs_of, node_label, op_of
 
 QUANTIZERS = "deformkit.quantizers"  # the pin that changes all their inputs, by this share
 _DIRECTIONS = {"Greater": 1, "GreaterOrEqual": 1, "Less": -1, "LessOrEqual": -1, "Equal": -1}
-_COPIERS = ("Cast", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Tile", "Slice")
 
 
 def _step_nodes(source: ModelFile, *op_types: str) -> list[ir.Node]:
     """Those that work on floats which depend on the inputs' contents."""
-    names = varying(source)
-    nodes = [node for node in source.model.graph if op_of(node) in op_types and node.outputs[0].name in names]
+    activations = Dependence(source.model.graph).activations
+    nodes = [node for node in source.model.graph if op_of(node) in op_types and node.outputs[0] in activations]
     if not all(any(value.dtype for value in inputs_of(node)[:2]) for node in nodes):
         infer_shapes(source.model)
     return [node for node in nodes if any(value.dtype in FLOAT_TYPES for value in inputs_of(node)[:2])]
@@ -33,7 +33,7 @@ def threshold_names(source: ModelFile) -> list[str]:
 
 
 def _is_sigmoid(value: ir.Value) -> bool:
-    while (node := value.producer()) and op_of(node) in _COPIERS:
+    while (node := value.producer()) and op_of(node) in COPYING_OPS:
         value = inputs_of(node)[0]
     return node is not None and op_of(node) == "Sigmoid"
 

@@ -7,7 +7,8 @@ import numpy as np
 import onnx_ir as ir
 
 from deformkit.comparing.choices import Arrays, Choice, show
-from deformkit.graph.editing import FLOAT, INT64, Nodes, name_of
+from deformkit.graph.editing import Nodes
+from deformkit.graph.queries import FLOAT, INT64, name_of
 
 _OVERLAP_ROUNDING = 2  # times the tolerance
 _ALL = np.iinfo(np.int64).max
@@ -106,8 +107,8 @@ class Suppressor:
         graph, nodes = node.graph, Nodes()
         assert graph is not None
         graph.inputs.extend([pin := ir.val(self._pin, INT64), own_rows := ir.val(self._own, INT64)])
-        nodes.nodes.append(own := ir.Node("", node.op_type, node.inputs, node.attributes.values()))
-        indices = nodes.op("Concat", nodes.op("Slice", own.outputs[0], [0], own_rows, [0]), pin, axis=0)
+        own = nodes.tape.op(node.op_type, node.inputs, node.attributes)
+        indices = nodes.op("Concat", nodes.op("Slice", own, [0], own_rows, [0]), pin, axis=0)
         for name, value in zip(self._shown, (indices, *node.inputs), strict=False):
             if value is not None:
                 graph.outputs.append(show(nodes, value, name, INT64 if name.endswith(("indices", "limit")) else FLOAT))

@@ -15,7 +15,7 @@ from deformkit.core.errors import InputError
 from deformkit.core.files import PathLike
 from deformkit.core.shapes import Profile, Shape
 from deformkit.graph.memory import host_limit
-from deformkit.graph.model_file import extents
+from deformkit.graph.queries import extents
 
 MOST_RUNS = 16
 _MODES = {1: "L", 3: "RGB"}  # by the number of channels

@@ -7,14 +7,12 @@ import onnx_ir as ir
 
 from deformkit.core.errors import InputError
 from deformkit.core.shapes import Shape
-from deformkit.graph.editing import op_of, takes_offsets
+from deformkit.graph.queries import COPYING_OPS, op_of, takes_offsets
 from deformkit.operators import DOMAIN, OPERATORS, Input, Role
 
 BATCH_AXES = ("N", "Nm")  # as the table of operators names them
 _LARGEST_SHIFT = 2
 _OVERSHOOT = 0.1  # of a map's side, so that some samples fall on its border and outside it
-# These hand on the elements of their first input as they are.
-_MOVERS = ("Cast", "Expand", "Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Tile", "Transpose", "Unsqueeze")
 
 
 def readers(value: ir.Value) -> Iterator[tuple[ir.Node, Input]]:
@@ -22,7 +20,7 @@ def readers(value: ir.Value) -> Iterator[tuple[ir.Node, Input]]:
     for node, index in value.uses():
         if node.domain == DOMAIN:
             yield node, OPERATORS[node.op_type].inputs[index]
-        elif op_of(node) in _MOVERS and index == 0:
+        elif op_of(node) in COPYING_OPS and index == 0:
             yield from readers(node.outputs[0])
 
 

@@ -9,8 +9,9 @@ import numpy as np
 from deformkit.core.errors import InputError
 from deformkit.core.shapes import Profile, Shape, ShapeRange, format_shapes, require_profile_multiples, shapes_at
 from deformkit.data.roles import BATCH_AXES, readers
-from deformkit.graph.model_file import ModelFile, extents
+from deformkit.graph.model_file import ModelFile
 from deformkit.graph.profiles import complete, noted_multiples, trial_shapes
+from deformkit.graph.queries import extents
 
 _DEFAULT_BATCH = 2  # the smallest that shows a fault in the rows after the first
 

@@ -3,8 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from deformkit.graph.editing import constant_of, inputs_of, op_of
-from deformkit.graph.model_file import extents
+from deformkit.graph.queries import constant_of, extents, inputs_of, op_of
 
 # Not DequantizeLinear, which has to stay for TensorRT to see.
 _EVALUATED = (

@@ -1,34 +1,18 @@
 """Cut a model into parts, and make its inner tensors outputs. Tensors are those of the main graph, by name."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedFunctionsPass
 
-from deformkit.graph.editing import SHAPE_READERS, inputs_of, op_of, subgraphs, tidy
+from deformkit.graph.editing import tidy
 from deformkit.graph.model_file import ModelFile, validated
+from deformkit.graph.queries import named_values
 
 
 def by_name(source: ModelFile) -> dict[str, ir.Value]:
-    return ir.convenience.create_value_mapping(source.model.graph, include_subgraphs=False)
-
-
-def operands(node: ir.Node) -> Iterator[ir.Value]:
-    """A node's inputs, and the tensors that its subgraphs take from around it."""
-    yield from inputs_of(node)
-    for graph in subgraphs(node):
-        for inner in graph.all_nodes():
-            yield from (value for value in inputs_of(inner) if value.graph is node.graph)
-
-
-def varying(source: ModelFile) -> dict[str, ir.Value]:
-    """The inputs, and what is computed from their contents, in the order of computation."""
-    found = dict(source.inputs)
-    for node in source.model.graph:
-        if op_of(node) not in SHAPE_READERS and any(value.name in found for value in operands(node)):
-            found |= {value.name: value for value in node.outputs if value.name}
-    return found
+    return named_values(source.model.graph)
 
 
 def tapped(source: ModelFile, names: Iterable[str]) -> ModelFile:

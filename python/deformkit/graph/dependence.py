@@ -2,8 +2,7 @@
 
 import onnx_ir as ir
 
-from deformkit.graph.editing import SHAPE_READERS, inputs_of, op_of, subgraphs
-from deformkit.graph.model_file import extents
+from deformkit.graph.queries import SHAPE_READERS, extents, inputs_of, op_of, subgraphs
 
 SIZED_BY_VALUES = "the shapes of its tensors depend on the values of an input, so no trial can prove a rewrite"
 _RANDOM = ("Random", "Bernoulli", "Multinomial")
@@ -17,17 +16,20 @@ _SIZES = {
 
 
 class Dependence:
+    """Sets of the values of a graph and its subgraphs, by what they depend on."""
+
     def __init__(self, graph: ir.Graph) -> None:
-        self.on_inputs = set(graph.inputs)  # on their shapes or their values
-        self.on_values = set(graph.inputs)
+        self.on_inputs = {value for value in graph.inputs if not value.is_initializer()}  # on their shapes or values
+        self.on_values = set(self.on_inputs)  # on their values in any way, or on random numbers
+        self.activations = set(self.on_inputs)  # computed from their values, and not just from some tensor's shape
         self.sized_by_values: set[ir.Value] = set()  # trials can't vary these shapes
         self._add(graph)
 
     def _add(self, graph: ir.Graph) -> None:
         for node in graph:
             operands, is_random = inputs_of(node), node.op_type.startswith(_RANDOM)
-            for body in subgraphs(node):
-                for found in (self.on_inputs, self.on_values, self.sized_by_values):
+            for body in subgraphs(node) * (1 if node.op_type == "If" else 2):  # a loop reads its own outputs
+                for found in (self.on_inputs, self.on_values, self.activations, self.sized_by_values):
                     found.update(body.inputs if found.intersection(operands) else ())
                 self._add(body)
                 operands += body.outputs
@@ -35,6 +37,8 @@ class Dependence:
                 self.on_inputs.update(node.outputs)
             if is_random or (self.sized_by_values if op_of(node) in SHAPE_READERS else self.on_values) & {*operands}:
                 self.on_values.update(node.outputs)
+            if op_of(node) not in SHAPE_READERS and not self.activations.isdisjoint(operands):
+                self.activations.update(node.outputs)
             sizes = node.inputs[_SIZES.get(op_of(node), slice(0))]
             followed = operands[:1] if op_of(node).startswith("Scatter") else operands
             if self.on_values.intersection(sizes) or self.sized_by_values.intersection(followed):

@@ -1,4 +1,4 @@
-"""Small edits of a graph, and what the passes report about them."""
+"""Small edits of a graph."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,53 +7,24 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import NameFixPass, RemoveUnusedNodesPass, RemoveUnusedOpsetsPass
 
+from deformkit.graph.queries import named_values
 from deformkit.kernel import Kernel
 from deformkit.onnx_graph import node_attributes
 from deformkit.operators import DOMAIN
 
-FLOAT, INT64 = ir.DataType.FLOAT, ir.DataType.INT64
-HALF_TYPES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
-FLOAT_TYPES = (FLOAT, *HALF_TYPES)
-SHAPE_READERS = ("Shape", "Size")
-REFERENCE_POINTS = 5  # among the inputs of MSDeformAttn
-
-
-def name_of(node: ir.Node) -> str:
-    return str(node.name or node.outputs[0].name)
-
-
-def op_of(node: ir.Node) -> str:
-    """The op type of a standard node, and nothing for the others, whose names may mean anything."""
-    return "" if node.domain else node.op_type
-
-
-def constant_of(value: ir.Value | None) -> np.ndarray | None:
-    tensor = None if value is None else ir.convenience.get_const_tensor(value)
-    return None if tensor is None else tensor.numpy()
-
-
-def inputs_of(node: ir.Node) -> list[ir.Value]:
-    return [value for value in node.inputs if value is not None]
-
-
-def subgraphs(node: ir.Node) -> list[ir.Graph]:
-    return [item.value for item in node.attributes.values() if item.type == ir.AttributeType.GRAPH]
-
-
-def takes_offsets(node: ir.Node) -> bool:
-    """Whether a node is an MSDeformAttn with reference points, whose sampling_locations are offsets from those."""
-    return (node.domain, node.op_type) == (DOMAIN, "MSDeformAttn") and len(node.inputs) > REFERENCE_POINTS
-
 
 class Nodes:
-    """Records new nodes. An input may be a list of integers or an array, which becomes a constant."""
+    """Records new nodes on a tape. An input may be a list of integers or an array, which becomes a constant."""
 
     def __init__(self) -> None:
-        self.nodes: list[ir.Node] = []
+        self.tape = ir.tape.Tape()
+
+    @property
+    def nodes(self) -> Sequence[ir.Node]:
+        return self.tape.nodes
 
     def op(self, op_type: str, *inputs: Any, **attributes: Any) -> ir.Value:
-        self.nodes.append(ir.node(op_type, list(map(self.value, inputs)), attributes))
-        return self.nodes[-1].outputs[0]
+        return self.tape.op(op_type, list(map(self.value, inputs)), attributes)
 
     def value(self, item: Any) -> ir.Value:
         if isinstance(item, ir.Value):
@@ -71,9 +42,8 @@ class Nodes:
         return result
 
     def custom(self, op_type: str, inputs: Sequence[Any], name: str, **attributes: Any) -> ir.Value:
-        operands = list(map(self.value, inputs))
-        self.nodes.append(ir.Node(DOMAIN, op_type, operands, node_attributes(Kernel(op_type, attributes)), name=name))
-        return self.nodes[-1].outputs[0]
+        complete = {item.name: item for item in node_attributes(Kernel(op_type, attributes))}
+        return self.tape.op(op_type, list(map(self.value, inputs)), complete, domain=DOMAIN, name=name)
 
     def discard(self) -> None:
         """Stop the nodes from counting as users of the graph's values."""
@@ -125,7 +95,7 @@ def tidy(model: ir.Model) -> None:
 def fix_names(model: ir.Model) -> None:
     """Make every name unique. NameFixPass lets a subgraph reuse an outer one, which onnxruntime refuses."""
     NameFixPass()(model)
-    taken = set(ir.convenience.create_value_mapping(model.graph, include_subgraphs=False))
+    taken = set(named_values(model.graph))
     for graph in model.graph.subgraphs():
         outputs = (value for node in graph for value in node.outputs)
         for value in dict.fromkeys([*graph.inputs, *graph.initializers.values(), *outputs]):

@@ -11,7 +11,8 @@ import onnx_ir as ir
 
 from deformkit.core.errors import TooLarge
 from deformkit.core.shapes import Shape, format_shapes
-from deformkit.graph.model_file import ModelFile, extents, infer_shapes, node_label, values
+from deformkit.graph.model_file import ModelFile
+from deformkit.graph.queries import extents, infer_shapes, node_label, values
 from deformkit.operators import DOMAIN
 
 _GIB = 1 << 30

@@ -4,7 +4,7 @@ import onnx
 import onnx_ir as ir
 
 from deformkit.core.errors import InputError
-from deformkit.graph.model_file import link_weights, tensors
+from deformkit.graph.weights import external_tensors, link_weights
 from deformkit.onnx_graph import attach_function_bodies
 
 _PLUGIN_DOMAIN = "ai.deformkit.plugin"
@@ -49,7 +49,7 @@ def require_opset(model: ir.Model, opset: int, purpose: str) -> None:
         if node.domain == _PLUGIN_DOMAIN:
             node.domain = ""
     graph.opset_imports.pop(_PLUGIN_DOMAIN, None)
-    folders = [tensor.base_dir for tensor in tensors(model) if isinstance(tensor, ir.ExternalTensor)]
+    folders = [tensor.base_dir for tensor in external_tensors(model)]
     model.graph = graph
     if folders:  # the tensors in subgraphs and attributes have lost theirs on the way
         link_weights(model, folders[0])

@@ -8,7 +8,8 @@ from tempfile import TemporaryDirectory
 import onnx_ir as ir
 
 from deformkit.core import files
-from deformkit.graph.model_file import ModelFile, load_model, tensors
+from deformkit.graph.model_file import ModelFile, load_model
+from deformkit.graph.weights import tensors
 
 _LARGEST_INLINE_WEIGHTS = 1 << 30  # half of what a protobuf holds, so that there is room for them in fp32
 
@@ -33,12 +34,12 @@ def serializable(source: ModelFile) -> Iterator[ModelFile]:
     if not _is_large(source.model):
         yield source
         return
-    with _temporary(source) as result:
+    with temporary_file(source) as result:
         yield result
 
 
 @contextmanager
-def _temporary(source: ModelFile) -> Iterator[ModelFile]:
+def temporary_file(source: ModelFile) -> Iterator[ModelFile]:
     with TemporaryDirectory(prefix="deformkit-") as folder:
         save(source.model, Path(folder, source.path.name))
         yield load_model(Path(folder, source.path.name))

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 
-from deformkit.graph.editing import INT64, Nodes, subgraphs
+from deformkit.graph.editing import Nodes
+from deformkit.graph.queries import INT64, subgraphs
 
 _ALL = np.iinfo(np.int64).max
 

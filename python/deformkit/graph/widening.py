@@ -3,8 +3,8 @@
 import numpy as np
 import onnx_ir as ir
 
-from deformkit.graph.editing import FLOAT, HALF_TYPES, Nodes, insert_after
-from deformkit.graph.model_file import values
+from deformkit.graph.editing import Nodes, insert_after
+from deformkit.graph.queries import FLOAT, HALF_TYPES, values
 
 
 def widen(model: ir.Model) -> None:

@@ -68,19 +68,18 @@ def _common_dtype(*operands: Operand) -> ir.DataType:
 
 
 class OnnxBackend:
-    """Records a formula in `nodes`, in operators whose meaning has not changed since opset 15."""
+    """Records a formula on `tape`, in operators whose meaning has not changed since opset 15."""
 
     def __init__(self) -> None:
-        self.nodes: list[ir.Node] = []
+        self.tape = ir.tape.Tape()
         self._recorded: dict[tuple[Any, ...], Symbol] = {}
 
     def node(self, op_type: str, dtype: ir.DataType, *inputs: Symbol, **attributes: Any) -> Symbol:
         """Adds a node, unless the very same one is there already."""
         key = (op_type, inputs, repr(attributes))
         if key not in self._recorded:
-            node = ir.node(op_type, [symbol.value for symbol in inputs], attributes)
-            self.nodes.append(node)
-            self._recorded[key] = Symbol(self, node.outputs[0], dtype)
+            output = self.tape.op(op_type, [symbol.value for symbol in inputs], attributes)
+            self._recorded[key] = Symbol(self, output, dtype)
         return self._recorded[key]
 
     def convert(self, operand: Operand, dtype: ir.DataType) -> Symbol:

@@ -47,7 +47,8 @@ def _function(operator: Operator, input_count: int, opset: int, overload: str) -
     output = backend.node("CastLike", ir.DataType.UNDEFINED, result, parameters[0]).value
     output.name = "output"
 
-    graph = ir.Graph([item.value for item in parameters], [output], nodes=backend.nodes, opset_imports={"": opset})
+    inputs = [item.value for item in parameters]
+    graph = ir.Graph(inputs, [output], nodes=backend.tape.nodes, opset_imports={"": opset})
     signature = [ir.Attr(item.name, attribute_type(item), item.default) for item in operator.attributes]
     signature += [ir.Attr(name, ir.AttributeType.STRING, None) for name in ("plugin_namespace", "plugin_version")]
     return ir.Function(DOMAIN, operator.name, overload, graph=graph, attributes=signature)

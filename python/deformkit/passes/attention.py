@@ -20,8 +20,8 @@ import onnx_ir as ir
 from deformkit.core.errors import DeformkitError
 from deformkit.core.progress import step
 from deformkit.graph.dependence import SIZED_BY_VALUES, Dependence
-from deformkit.graph.editing import FLOAT, Nodes, constant_of, inputs_of, name_of, op_of, tidy
-from deformkit.graph.model_file import extents, infer_shapes
+from deformkit.graph.editing import Nodes, tidy
+from deformkit.graph.queries import FLOAT, constant_of, extents, infer_shapes, inputs_of, name_of, op_of
 from deformkit.passes.changes import Change, Unsupported
 from deformkit.passes.layouts import Layout, find_layout
 from deformkit.passes.probe import Observation, Probe

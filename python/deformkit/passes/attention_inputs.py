@@ -13,17 +13,8 @@ import onnx_ir as ir
 
 from deformkit.core.errors import DeformkitError
 from deformkit.graph.dependence import SIZED_BY_VALUES, Dependence
-from deformkit.graph.editing import (
-    FLOAT,
-    REFERENCE_POINTS,
-    Nodes,
-    constant_of,
-    inputs_of,
-    name_of,
-    op_of,
-    set_attributes,
-    tidy,
-)
+from deformkit.graph.editing import Nodes, set_attributes, tidy
+from deformkit.graph.queries import FLOAT, REFERENCE_POINTS, constant_of, inputs_of, name_of, op_of
 from deformkit.operators import DOMAIN
 from deformkit.passes.changes import Change, Unsupported
 from deformkit.passes.probe import Observation, Probe

@@ -25,7 +25,7 @@ class Unsupported(Exception):
 class Conversion:
     """What the passes did."""
 
-    adopted: list[Change] = field(default_factory=list)
+    imported: list[Change] = field(default_factory=list)
     fused: list[Change] = field(default_factory=list)
     folded: list[Change] = field(default_factory=list)  # the detail says what a node took in
     precision: str | None = None
@@ -44,11 +44,11 @@ class Conversion:
 
     @property
     def left_alone(self) -> list[Change]:
-        return [change for change in (*self.adopted, *self.fused, *self.folded) if not change.becomes]
+        return [change for change in (*self.imported, *self.fused, *self.folded) if not change.becomes]
 
     def as_json(self) -> dict[str, Any]:
         return {
-            "adopted": [change._asdict() for change in self.adopted if change.becomes],
+            "adopted": [change._asdict() for change in self.imported if change.becomes],
             "fused": [change._asdict() for change in self.fused if change.becomes],
             "folded": [change._asdict() for change in self.folded if change.becomes],
             "left_alone": [change._asdict() for change in self.left_alone],
@@ -63,8 +63,8 @@ class Conversion:
         }
 
     def lines(self) -> list[str]:
-        adopted = Counter((change.op_type, change.becomes) for change in self.adopted if change.becomes)
-        lines = [f"adopted {count} {theirs} as {ours}" for (theirs, ours), count in adopted.items()]
+        imported = Counter((change.op_type, change.becomes) for change in self.imported if change.becomes)
+        lines = [f"imported {count} {theirs} as {ours}" for (theirs, ours), count in imported.items()]
         if fused := [change for change in self.fused if change.becomes]:
             samplers = sum(len(change.nodes) for change in fused)
             lines.append(f"fused {samplers} GridSample into {len(fused)} MSDeformAttn, each proven on random tensors")

@@ -13,8 +13,7 @@ import onnx_ir as ir
 
 from deformkit.core.errors import DeformkitError
 from deformkit.core.shapes import Shape, format_shapes
-from deformkit.graph.editing import HALF_TYPES, inputs_of
-from deformkit.graph.model_file import values
+from deformkit.graph.queries import HALF_TYPES, inputs_of, named_values, values
 from deformkit.operators import DOMAIN
 from deformkit.passes.changes import Unsupported
 from deformkit.passes.probe import Probe
@@ -25,7 +24,7 @@ _LOCAL_FACTOR = 10
 
 def differences(probe: Probe, original: ir.Model) -> dict[str, str]:
     """For each deformkit node of `probe.model` that does not give what `original` had in its place, the reason."""
-    earlier = ir.convenience.create_value_mapping(original.graph, include_subgraphs=False)
+    earlier = named_values(original.graph)
     unchanged = {_signature(node) for node in original.graph if node.domain == DOMAIN}
     nodes = [node for node in probe.model.graph if node.domain == DOMAIN and _signature(node) not in unchanged]
     if not nodes:
@@ -73,7 +72,7 @@ def _grafted(original: ir.Model, ends: list[ir.Value], with_new: bool) -> ir.Mod
     """A model whose outputs are each of `ends` as the original computes it, and then as the new nodes do."""
     model = original.clone()
     graph, copies = model.graph, dict[ir.Value, ir.Value]()
-    earlier = ir.convenience.create_value_mapping(graph, include_subgraphs=False)
+    earlier = named_values(graph)
     graph.opset_imports.setdefault(DOMAIN, 1)
 
     def operand(value: ir.Value) -> ir.Value:

@@ -11,11 +11,10 @@ import numpy as np
 import onnx_ir as ir
 
 from deformkit.graph.constants import channel_count, evaluate
-from deformkit.graph.editing import add_initializer, inputs_of, name_of, op_of, set_attributes, tidy
-from deformkit.graph.model_file import infer_shapes
+from deformkit.graph.editing import add_initializer, set_attributes, tidy
+from deformkit.graph.queries import infer_shapes, inputs_of, name_of, only_reader, op_of
 from deformkit.operators import DOMAIN
 from deformkit.passes.changes import Change
-from deformkit.passes.sampling_region import only_reader
 
 _OFFSET, _WEIGHT, _BIAS, _MASK = 1, 2, 3, 4
 _CHANNEL_AXES = (1, -3)

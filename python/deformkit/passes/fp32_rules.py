@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from deformkit.graph.editing import (
+from deformkit.graph.queries import (
     FLOAT,
     REFERENCE_POINTS,
     SHAPE_READERS,

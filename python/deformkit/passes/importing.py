@@ -7,9 +7,10 @@ import numpy as np
 import onnx_ir as ir
 
 from deformkit.core.errors import InputError
-from deformkit.graph.editing import Nodes, constant_of, name_of, op_of
-from deformkit.graph.model_file import REPAIR_NODE, extents, infer_shapes, node_label
+from deformkit.graph.editing import Nodes
+from deformkit.graph.model_file import FIX_NODE
 from deformkit.graph.opset import require_opset
+from deformkit.graph.queries import constant_of, extents, infer_shapes, name_of, node_label, op_of
 from deformkit.onnx_graph import attach_function_bodies
 from deformkit.onnx_graph.bodies import MINIMUM_OPSET
 from deformkit.operators import DOMAIN
@@ -196,7 +197,7 @@ def _dcnv4_of_one_tensor(source: _Foreign) -> ir.Value:
 
 
 # By op type alone, as TensorRT finds its plugins: the same node is written in several domains.
-_ADOPTERS: dict[str, Callable[[_Foreign], ir.Value]] = {
+_IMPORTERS: dict[str, Callable[[_Foreign], ir.Value]] = {
     "DeformConv": _standard_deform_conv,
     "MMCVDeformConv2d": _mmcv_deform_conv,
     "MMCVModulatedDeformConv2d": _modulated_deform_conv,
@@ -214,11 +215,11 @@ _ADOPTERS: dict[str, Callable[[_Foreign], ir.Value]] = {
 
 
 def foreign_nodes(model: ir.Model) -> list[ir.Node]:
-    nodes = (node for node in model.graph.all_nodes() if node.op_type in _ADOPTERS)
+    nodes = (node for node in model.graph.all_nodes() if node.op_type in _IMPORTERS)
     return [node for node in nodes if node.op_type != "DeformConv" or not node.domain]
 
 
-def adopt(probe: Probe) -> list[Change]:
+def import_nodes(probe: Probe) -> list[Change]:
     model = probe.model
     if not foreign_nodes(model):
         return []
@@ -228,12 +229,12 @@ def adopt(probe: Probe) -> list[Change]:
     for node in foreign_nodes(model):
         source = _Foreign(node, probe)
         try:
-            output = _ADOPTERS[node.op_type](source)
+            output = _IMPORTERS[node.op_type](source)
         except Unsupported as reason:
             changes.append(Change(node.op_type, [name_of(node)], None, str(reason)))
             continue
         except InputError as error:
-            raise InputError(f"Node {node_label(node)}: {error}. {REPAIR_NODE}") from None
+            raise InputError(f"Node {node_label(node)}: {error}. {FIX_NODE}") from None
         # What an exporter says of a foreign node's output is a guess, and often the wrong one.
         if not node.outputs[0].is_graph_output():
             node.outputs[0].shape = None

@@ -6,7 +6,8 @@ from onnx_ir.passes.common import InlinePass
 
 from deformkit.core.errors import InputError
 from deformkit.graph.editing import tidy
-from deformkit.graph.model_file import ModelFile, node_label, validated
+from deformkit.graph.model_file import ModelFile, validated
+from deformkit.graph.queries import node_label
 from deformkit.onnx_graph import attach_function_bodies
 
 _NESTED = ".nested"

@@ -8,8 +8,8 @@ import onnx_ir as ir
 from deformkit.core.errors import InputError
 from deformkit.core.shapes import Profile, format_shapes, shapes_at
 from deformkit.graph.constants import evaluate
-from deformkit.graph.editing import inputs_of
-from deformkit.graph.model_file import ModelFile, extents, infer_shapes, values
+from deformkit.graph.model_file import ModelFile
+from deformkit.graph.queries import extents, infer_shapes, inputs_of, values
 from deformkit.kernel import Kernel
 from deformkit.runtimes.numpy_kernels import run_kernel
 

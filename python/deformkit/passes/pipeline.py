@@ -1,7 +1,6 @@
-"""The stages of a conversion, which `deformkit.building.conversion` puts together, and the report on them."""
+"""The stages of a conversion, which `deformkit.building.conversion` puts together."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 import onnx
 import onnx_ir as ir
@@ -10,27 +9,30 @@ from onnx_ir.passes.common import RemoveInitializersFromInputsPass
 from deformkit.core.errors import InputError
 from deformkit.core.progress import step
 from deformkit.core.shapes import Profile, format_shapes, shapes_at
-from deformkit.graph.editing import Nodes, fix_names, name_of, tidy
+from deformkit.graph.editing import Nodes, fix_names, tidy
 from deformkit.graph.memory import require_room
-from deformkit.graph.model_file import ModelFile, unknown_operators, validated
-from deformkit.graph.saving import _temporary
+from deformkit.graph.model_file import ModelFile, validated
+from deformkit.graph.queries import name_of, unknown_operators
 from deformkit.onnx_graph import attach_function_bodies, node_attributes
 from deformkit.passes.attention import fuse_attention
 from deformkit.passes.attention_inputs import fold_attention_inputs
 from deformkit.passes.changes import Change, Conversion
 from deformkit.passes.comparison import differences
 from deformkit.passes.convolutions import fold_convolutions
-from deformkit.passes.importing import adopt, foreign_nodes
+from deformkit.passes.importing import import_nodes
 from deformkit.passes.level_tables import check_level_tables
 from deformkit.passes.probe import Probe
+from deformkit.runtimes.base import RuntimeFactory
 
 
-def adopted(source: ModelFile, profiles: Sequence[Profile]) -> tuple[ModelFile, Conversion]:
-    """The same computation, in nodes that deformkit can run. Modifies `source` in place."""
+def imported(
+    source: ModelFile, profiles: Sequence[Profile], open_runtime: RuntimeFactory
+) -> tuple[ModelFile, Conversion]:
+    """Import other tools' nodes, and validate the result. Modifies `source` in place."""
     # In earlier versions every initializer has to be an input too.
     source.model.ir_version = max(source.model.ir_version, onnx.IR_VERSION_2019_1_22)
     RemoveInitializersFromInputsPass()(source.model)
-    changes = adopt(Probe(source.path, source.model, profiles))
+    changes = import_nodes(Probe(source.path, source.model, profiles, open_runtime))
     if changes:
         tidy(source.model)
     source = validated(source.path, source.model)
@@ -49,18 +51,9 @@ def require_fit(source: ModelFile, profiles: Sequence[Profile]) -> None:
             raise InputError(f"At {format_shapes(shapes)}: {error}, or give another --shape") from None
 
 
-@contextmanager
-def runnable(source: ModelFile, profiles: Sequence[Profile]) -> Iterator[ModelFile]:
-    """`source`, or a temporary file in which its foreign nodes are adopted, once it fits. `source` is used up."""
-    if not foreign_nodes(source.model):
-        require_fit(source, profiles)
-        yield source
-        return
-    with _temporary(adopted(source, profiles)[0]) as result:
-        yield result
-
-
-def rewritten(source: ModelFile, conversion: Conversion, profiles: Sequence[Profile], portable: bool) -> ir.Model:
+def rewritten(
+    source: ModelFile, conversion: Conversion, profiles: Sequence[Profile], portable: bool, open_runtime: RuntimeFactory
+) -> ir.Model:
     """A copy after fusion and folding, less each rewrite that a comparison with the original finds wrong."""
     _normalise_nodes(source := source.copy())
     attach_function_bodies(original := source.model)
@@ -72,7 +65,7 @@ def rewritten(source: ModelFile, conversion: Conversion, profiles: Sequence[Prof
     unfused: dict[str, str] = {}  # by the name of deformkit's node, with the reason
     unfolded: dict[str, str] = {}
     while True:
-        probe = Probe(source.path, model := original.clone(), profiles)
+        probe = Probe(source.path, model := original.clone(), profiles, open_runtime)
         with step("Fusing attention"):
             conversion.fused = fuse_attention(probe, unfused)
         attach_function_bodies(model)  # shape inference goes through them

@@ -7,21 +7,19 @@ import onnx_ir as ir
 from onnx_ir.passes.common import IdentityEliminationPass
 
 from deformkit.core.errors import InputError
-from deformkit.graph.editing import (
+from deformkit.graph.editing import Nodes, add_initializer, insert_after, tidy
+from deformkit.graph.opset import require_opset
+from deformkit.graph.queries import (
     FLOAT,
     FLOAT_TYPES,
     HALF_TYPES,
     SHAPE_READERS,
-    Nodes,
-    add_initializer,
     constant_of,
-    insert_after,
+    infer_shapes,
     name_of,
     op_of,
-    tidy,
+    values,
 )
-from deformkit.graph.model_file import infer_shapes, values
-from deformkit.graph.opset import require_opset
 from deformkit.graph.widening import widen
 from deformkit.passes.fp32_rules import Fp32Plan, is_layer, mask_deciders
 

@@ -8,18 +8,18 @@ from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
-import onnxruntime as ort
 
 from deformkit.core.errors import DeformkitError
-from deformkit.core.shapes import Profile, Shape, format_shapes
-from deformkit.graph.editing import FLOAT, constant_of, tidy
+from deformkit.core.shapes import Profile, Shape
+from deformkit.graph.editing import tidy
 from deformkit.graph.memory import require_room_for_run
 from deformkit.graph.model_file import ModelFile, validated
+from deformkit.graph.queries import FLOAT, constant_of, named_values
 from deformkit.graph.widening import widen
 from deformkit.operators import DOMAIN, DOMAIN_VERSION
 from deformkit.passes.changes import Unsupported
 from deformkit.passes.trials import Trials
-from deformkit.runtimes.ort.session import Session, translated_errors, trial_options
+from deformkit.runtimes.base import RuntimeFactory
 
 
 class Observation(NamedTuple):
@@ -31,8 +31,8 @@ class Observation(NamedTuple):
 class Probe:
     """Runs a model in fp32, at the shapes that `Trials` chooses."""
 
-    def __init__(self, path: Path, model: ir.Model, profiles: Sequence[Profile]) -> None:
-        self.path, self.model, self._profiles = path, model, profiles
+    def __init__(self, path: Path, model: ir.Model, profiles: Sequence[Profile], open_runtime: RuntimeFactory) -> None:
+        self.path, self.model, self._profiles, self._open_runtime = path, model, profiles, open_runtime
 
     @cached_property
     def trials(self) -> Trials:
@@ -55,7 +55,7 @@ class Probe:
         """
         copy, runs = self.model.clone(), list[Observation]()
         graph = copy.graph
-        copies = ir.convenience.create_value_mapping(graph, include_subgraphs=False)
+        copies = named_values(graph)
         readers = [ir.node("Identity", [copies[str(value.name)]]) for value in contents]
         readers += [ir.node("Shape", [copies[str(value.name)]]) for value in shapes]
         graph.extend(readers)
@@ -77,12 +77,12 @@ class Probe:
         """A function that runs a copy of the model on random inputs of given shapes. Modifies that copy in place."""
         widen(model)
         tidy(model)
-        session, inputs = self._session(model), ModelFile(self.path, model, []).inputs
+        runtime = self._open_runtime(validated(self.path, model))
 
         def run(shapes: dict[str, Shape]) -> list[np.ndarray]:
             require_room_for_run(ModelFile(self.path, self.model, []), shapes)
-            with translated_errors(format_shapes(shapes)):
-                return session.run(None, {name: _draw(value, shapes[name]) for name, value in inputs.items()})
+            feed = {name: _draw(value, shapes[name]) for name, value in runtime.inputs.items()}
+            return list(runtime.run(feed).values())
 
         return run
 
@@ -119,12 +119,8 @@ class Probe:
         for value in results:
             graph.append(ir.node("Identity", [copies[value]]))
             graph.outputs.append(graph[-1].outputs[0])
-        part = ir.Model(graph, ir_version=self.model.ir_version)
-        with translated_errors("a part of the model"):
-            return self._session(part).run(None, {f"input{i}": array for i, array in enumerate(feed.values())})
-
-    def _session(self, model: ir.Model) -> ort.InferenceSession:
-        return Session(validated(self.path, model), trial_options())
+        runtime = self._open_runtime(validated(self.path, ir.Model(graph, ir_version=self.model.ir_version)))
+        return list(runtime.run(dict(zip(runtime.inputs, feed.values(), strict=True))).values())
 
 
 def _draw(value: ir.Value, shape: Shape) -> np.ndarray:

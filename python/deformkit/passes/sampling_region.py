@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from deformkit.graph.editing import FLOAT_TYPES, SHAPE_READERS, constant_of, inputs_of, op_of
+from deformkit.graph.queries import FLOAT_TYPES, constant_of, inputs_of, only_reader, op_of
 from deformkit.passes.changes import Unsupported
 
 # These only move or select the elements of their first input.
@@ -101,13 +101,6 @@ def ancestors(value: ir.Value, affine: bool = False) -> list[Ancestor]:
         _, scale, shift = chain[-1]
         chain.append(Ancestor(step.value, scale * step.scale, scale * step.shift + shift))
     return [item for item in chain if not is_sequence(item.value)]
-
-
-def only_reader(value: ir.Value) -> ir.Node | None:
-    """The one node that reads a value's elements."""
-    readers = [node for node in value.consumers() if op_of(node) not in SHAPE_READERS]
-    is_private = len(readers) == 1 and not value.is_graph_output() and readers[0].graph is value.graph
-    return readers[0] if is_private and len(readers[0].outputs) == 1 else None
 
 
 def rearrangements(value: ir.Value) -> list[ir.Value]:

@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 from deformkit.core.errors import DeformkitError
 from deformkit.core.shapes import Profile, Shape
-from deformkit.graph.model_file import ModelFile, extents
+from deformkit.graph.model_file import ModelFile
 from deformkit.graph.profiles import noted_multiples
+from deformkit.graph.queries import extents
 from deformkit.passes.changes import Unsupported
 
 Run = Callable[[dict[str, Shape]], None]  # raises DeformkitError if the model does not take the shapes

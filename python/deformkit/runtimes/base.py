@@ -11,7 +11,8 @@ import onnx_ir as ir
 
 from deformkit.core.errors import InputError
 from deformkit.core.shapes import Profile, Shape
-from deformkit.graph.model_file import ModelFile, extents
+from deformkit.graph.model_file import ModelFile
+from deformkit.graph.queries import extents
 
 Arrays = Mapping[str, np.ndarray]
 CPU, CUDA = "cpu", "cuda"
@@ -91,3 +92,7 @@ class Runtime(ABC):
         values = [ir.Value(name=name, type=value.type, shape=value.shape) for name, value in self.inputs.items()]
         graph = ir.Graph(values, [], nodes=[ir.node("Identity", [value]) for value in values], opset_imports={"": 20})
         return ModelFile(self.path, ir.Model(graph, ir_version=10), [])
+
+
+# Opens a model for a pass, and raises at once if it can't be run.
+RuntimeFactory = Callable[[ModelFile], Runtime]

@@ -11,7 +11,7 @@ from google.protobuf import text_format
 
 from deformkit.core import files
 from deformkit.core.errors import InputError, MachineError
-from deformkit.graph.model_file import extents
+from deformkit.graph.queries import extents
 from deformkit.runtimes.base import CPU, CUDA, Arrays, Runtime
 from deformkit.serving import FORMAT, FORMAT_PARAMETER, LIMITS_PARAMETER, MODEL_PARAMETER, TF32_PARAMETER
 from deformkit.serving.limits import Limits

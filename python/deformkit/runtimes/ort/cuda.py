@@ -13,8 +13,10 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from deformkit.core.errors import DeformkitError, MachineError
+from deformkit.graph.dependence import Dependence
 from deformkit.graph.editing import fix_names
-from deformkit.graph.model_file import ModelFile, node_label, validated
+from deformkit.graph.model_file import ModelFile, validated
+from deformkit.graph.queries import SHAPE_READERS, node_label
 from deformkit.operators import DOMAIN
 from deformkit.runtimes.ort.channels_last import can_be_channels_last, make_channels_last
 from deformkit.runtimes.ort.epilogues import fuse_epilogues
@@ -125,11 +127,7 @@ def _is_on(option: Any) -> bool:
 
 def _float_nodes(source: ModelFile) -> dict[str, str]:
     """By name, the label of each node that reads floats which are computed from the inputs' contents."""
-    data, found = set(source.inputs.values()), {}
-    for node in source.model.graph.all_nodes():
-        reads = [value for value in node.inputs if value in data or (value and value.is_graph_input())]
-        if reads and node.op_type not in ("Shape", "Size"):
-            data.update(node.outputs)
-            if any(value.dtype is None or value.dtype.is_floating_point() for value in reads if value):
-                found[str(node.name)] = node_label(node)
-    return found
+    activations = Dependence(source.model.graph).activations
+    floats = {value for value in activations if value.dtype is None or value.dtype.is_floating_point()}
+    readers = (node for node in source.model.graph.all_nodes() if node.op_type not in SHAPE_READERS)
+    return {str(node.name): node_label(node) for node in readers if floats.intersection(node.inputs)}

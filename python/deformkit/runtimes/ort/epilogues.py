@@ -9,8 +9,8 @@ from enum import IntEnum
 import numpy as np
 import onnx_ir as ir
 
-from deformkit.graph.editing import FLOAT, Nodes, constant_of, inputs_of, name_of, op_of, tidy
-from deformkit.graph.model_file import extents, infer_shapes
+from deformkit.graph.editing import Nodes, tidy
+from deformkit.graph.queries import FLOAT, constant_of, extents, infer_shapes, inputs_of, name_of, op_of
 from deformkit.operators import DOMAIN_VERSION
 from deformkit.runtimes.ort.channels_last import SESSION_DOMAIN, TO_FIRST, TO_LAST
 
@@ -105,8 +105,7 @@ class _Epilogue:
         )
         attributes = {"activation": int(self.activation), "slope": self.slope}
         inputs, name = [x, self.scale, self.bias, *residual], f"{name_of(self.layer)}.epilogue"
-        nodes.nodes.append(ir.node("Epilogue", inputs, attributes, domain=SESSION_DOMAIN, name=name))
-        result = nodes.nodes[-1].outputs[0]
+        result = nodes.tape.op("Epilogue", inputs, attributes, domain=SESSION_DOMAIN, name=name)
         nodes.replace(self.end, nodes.op("Transpose", result, perm=TO_FIRST) if self.is_conv else result)
         nodes.nodes[first].replace_input_with(0, start)  # if `end` is `start`, this use was replaced too
 

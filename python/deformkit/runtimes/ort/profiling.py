@@ -19,7 +19,8 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from deformkit.core.errors import MachineError
-from deformkit.graph.model_file import ModelFile, link_weights, validated
+from deformkit.graph.model_file import ModelFile, validated
+from deformkit.graph.weights import link_weights
 from deformkit.runtimes.base import Arrays
 from deformkit.runtimes.ort.cuda import CudaSession, require_cuda
 from deformkit.runtimes.ort.session import quiet_options, translated_errors

@@ -12,8 +12,9 @@ import onnxruntime as ort
 
 from deformkit.core.files import PathLike
 from deformkit.core.shapes import Profile, Shape, require_multiples
-from deformkit.graph.model_file import ModelFile, extents, load_model, operator_name, validated
+from deformkit.graph.model_file import ModelFile, load_model, validated
 from deformkit.graph.profiles import noted_multiples, noted_profiles
+from deformkit.graph.queries import extents, operator_name
 from deformkit.runtimes.base import CPU, CUDA, Arrays, Replay, Runtime, Settings
 from deformkit.runtimes.ort.cuda import CudaSession, require_cuda, usable_gpu
 from deformkit.runtimes.ort.profiling import profile, profile_on_gpu

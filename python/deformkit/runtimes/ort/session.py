@@ -14,8 +14,9 @@ from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
 from deformkit.core import native_libraries
 from deformkit.core.errors import InputError, MachineError
 from deformkit.core.shapes import require_multiples
-from deformkit.graph.model_file import REPLACE_UNKNOWN, ModelFile, values
+from deformkit.graph.model_file import REPLACE_UNKNOWN, ModelFile
 from deformkit.graph.profiles import noted_multiples
+from deformkit.graph.queries import values
 
 CPU_PROVIDER = "CPUExecutionProvider"
 _FATAL_ONLY = 4

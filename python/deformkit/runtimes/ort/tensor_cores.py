@@ -9,8 +9,8 @@ import math
 
 import onnx_ir as ir
 
-from deformkit.graph.editing import FLOAT, HALF_TYPES, Nodes, inputs_of, op_of, tidy
-from deformkit.graph.model_file import extents, infer_shapes
+from deformkit.graph.editing import Nodes, tidy
+from deformkit.graph.queries import FLOAT, HALF_TYPES, extents, infer_shapes, inputs_of, op_of
 from deformkit.operators import DOMAIN
 
 _CONVOLUTIONS = ("Conv", "ConvTranspose")

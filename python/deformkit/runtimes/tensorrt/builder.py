@@ -16,7 +16,8 @@ from deformkit.core import files, native_libraries
 from deformkit.core.errors import InputError, MachineError
 from deformkit.core.progress import showing
 from deformkit.core.shapes import Profile
-from deformkit.graph.model_file import REPLACE_UNKNOWN, ModelFile, unknown_operators
+from deformkit.graph.model_file import REPLACE_UNKNOWN, ModelFile
+from deformkit.graph.queries import unknown_operators
 from deformkit.operators import PLUGIN_NAMESPACE
 from deformkit.runtimes.tensorrt import sdk
 from deformkit.runtimes.tensorrt.callback_errors import Watch

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from deformkit.core import native_libraries
 from deformkit.core.shapes import Profile, format_shape
-from deformkit.graph.model_file import ModelFile, extents
+from deformkit.graph.model_file import ModelFile
+from deformkit.graph.queries import extents
 
 
 def trtexec_command(source: ModelFile, path: Path, profiles: Sequence[Profile]) -> str:

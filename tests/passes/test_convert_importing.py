@@ -38,7 +38,7 @@ def conv_file(path, node, opset=11, **changes):
     return one_node(path, f"y = {node}", feed, opset, weight=arrays["weight"], bias=arrays["bias"]), feed
 
 
-def assert_adopted(path, feed, expected, op_type):
+def assert_imported(path, feed, expected, op_type):
     report, output = convert(path)
     assert report.nodes == {op_type: 1}
     for run in (run_kernels, run_stock):
@@ -74,13 +74,13 @@ def tensors(arrays):
 def test_deformable_convolutions(node, extra, tmp_path):
     standard = f"DeformConv <{STANDARD}, offset_group = 2> (x, weight, offset{extra})"
     (expected,) = run_stock(*conv_file(tmp_path, standard, 19))
-    assert_adopted(*conv_file(tmp_path, node, 19 if node.startswith("DeformConv") else 11), expected, "DeformConv2d")
+    assert_imported(*conv_file(tmp_path, node, 19 if node.startswith("DeformConv") else 11), expected, "DeformConv2d")
 
 
 def test_pads_that_differ_at_the_two_ends(tmp_path):
     attributes = STANDARD.replace("1, 2, 1, 2", "0, 3, 2, 1")
     path, feed = conv_file(tmp_path, f"DeformConv <{attributes}, offset_group = 2> (x, weight, offset, bias, mask)", 19)
-    assert_adopted(path, feed, run_stock(path, feed)[0], "DeformConv2d")
+    assert_imported(path, feed, run_stock(path, feed)[0], "DeformConv2d")
 
 
 def test_masked_convolution_with_scalar_attributes(tmp_path):
@@ -88,14 +88,14 @@ def test_masked_convolution_with_scalar_attributes(tmp_path):
     node = "y = mmcv.MMCVMaskedConv2d <padding = 1, stride = 1> (x, mask, weight, bias)"
     x, mask, weight, bias = tensors((feed | weights).values())
     expected = torch.conv2d(x, weight, bias, padding=1) * (mask > 0)
-    assert_adopted(one_node(tmp_path, node, feed, **weights), feed, expected, "MaskedConv2d")
+    assert_imported(one_node(tmp_path, node, feed, **weights), feed, expected, "MaskedConv2d")
 
 
 @pytest.mark.parametrize(("code", "mode"), [(0, "collect"), (2, "distribute")])
 def test_psa_mask(code, mode, tmp_path):
     feed = {"x": draw(2, 15, 4, 6)}
     path = one_node(tmp_path, f"y = mmcv.MMCVPSAMask <psa_type = {code}, mask_size = [3, 5]> (x)", feed)
-    assert_adopted(path, feed, ops.psa_mask(*tensors(feed.values()), mode, (3, 5)), "PSAMask")
+    assert_imported(path, feed, ops.psa_mask(*tensors(feed.values()), mode, (3, 5)), "PSAMask")
 
 
 def attend(value):
@@ -112,7 +112,7 @@ def attend(value):
 )
 def test_attention(op_type, shape, tmp_path):
     path = one_node(tmp_path, f"y = {op_type} (value, shapes, starts, loc, w)", ATTENTION, rank=len(shape), **LEVELS)
-    assert_adopted(path, ATTENTION, attend(torch.from_numpy(ATTENTION["value"])).reshape(shape), "MSDeformAttn")
+    assert_imported(path, ATTENTION, attend(torch.from_numpy(ATTENTION["value"])).reshape(shape), "MSDeformAttn")
 
 
 @pytest.mark.parametrize("weights", ["Reshape(grown, weight_shape)", "Abs(grown)"], ids=["read", "run"])
@@ -141,13 +141,13 @@ def test_dcnv3(tmp_path):
     node = """y = mmdeploy.TRTDCNv3 <kernel_h = 3, kernel_w = 2, stride_h = 1, stride_w = 2, pad_h = 1, pad_w = 0,
         dilation_h = 1, dilation_w = 2, group = 2, group_channels = 4, offset_scale = 0.5> (x, offset, mask)"""
     expected = ops.dcnv4(*tensors([x, packed.reshape(2, 6, 4, 36)]), **DCN)
-    assert_adopted(one_node(tmp_path, node, feed), feed, expected, "DCNv4")
+    assert_imported(one_node(tmp_path, node, feed), feed, expected, "DCNv4")
 
 
 def test_dcnv4(tmp_path):
     feed = {"x": draw(2, 6, 9, 8), "offset_mask": draw(2, 6, 4, 40)}
     path = one_node(tmp_path, f"y = custom_op.DCNv4_Plugin <{DCNV4}, remove_center = 0> (x, offset_mask)", feed)
-    assert_adopted(path, feed, ops.dcnv4(*tensors(feed.values()), **DCN), "DCNv4")
+    assert_imported(path, feed, ops.dcnv4(*tensors(feed.values()), **DCN), "DCNv4")
 
 
 def test_dcnv4_of_one_tensor(tmp_path):
@@ -155,7 +155,7 @@ def test_dcnv4_of_one_tensor(tmp_path):
     node = """y = custom_op.DCNv4FuseOffset_Plugin <kh = 3, kw = 3, sh = 1, sw = 1, ph = 1, pw = 1, dh = 1, dw = 1,
         group = 2, group_channels = 4, offscale = 1.0, remove_center = 1> (packed)"""
     expected = ops.dcnv4(*torch.from_numpy(feed["packed"]).split([8, 48], -1), groups=2, remove_center=True)
-    assert_adopted(one_node(tmp_path, node, feed), feed, expected, "DCNv4")
+    assert_imported(one_node(tmp_path, node, feed), feed, expected, "DCNv4")
 
 
 @pytest.mark.parametrize(
@@ -201,7 +201,7 @@ def test_a_file_whose_weights_are_inputs_too(tmp_path):
         model.graph.input.append(onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
     onnx.save(model, path)
     expected = ops.deform_conv2d(*tensors([feed["x"], feed["offset"], weight]), None, (2, 1), (1, 2), (1, 2))
-    assert_adopted(path, feed, expected, "DeformConv2d")
+    assert_imported(path, feed, expected, "DeformConv2d")
 
 
 def test_a_convolution_along_one_axis_is_left_alone(tmp_path):
