@@ -32,7 +32,7 @@ class Dependence:
                 for found in (self.on_inputs, self.on_values, self.activations, self.sized_by_values):
                     found.update(body.inputs if found.intersection(operands) else ())
                 self._add(body)
-                operands += body.outputs
+                operands.extend(body.outputs)
             if is_random or not self.on_inputs.isdisjoint(operands):
                 self.on_inputs.update(node.outputs)
             if is_random or (self.sized_by_values if op_of(node) in SHAPE_READERS else self.on_values) & {*operands}:
