@@ -12,9 +12,8 @@ from deformkit.runtimes.base import Arrays
 from deformkit.runtimes.tensorrt.builder import create_network
 from deformkit.runtimes.tensorrt.callback_errors import Watch
 from deformkit.runtimes.tensorrt.fields import Fields
-from deformkit.runtimes.tensorrt.formats import LINEAR
 from deformkit.runtimes.tensorrt.plugin import creator_of
-from deformkit.runtimes.tensorrt.plugin_host import describe
+from deformkit.runtimes.tensorrt.plugin_host import LINEAR, describe
 from deformkit.runtimes.tensorrt.sdk import LOGGER, NAME, trt
 from static_graphs import specialised
 

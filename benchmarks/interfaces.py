@@ -18,8 +18,8 @@ import workloads
 from deformkit.core import native_libraries
 from deformkit.kernel import Kernel, TensorSpec
 from deformkit.operators import OPERATORS, DType
-from deformkit.runtimes.tensorrt import formats, native_plugin
-from deformkit.runtimes.tensorrt.plugin_host import PluginHost, describe
+from deformkit.runtimes.tensorrt import native_plugin
+from deformkit.runtimes.tensorrt.plugin_host import LINEAR, PluginHost, describe
 from gpu_kernels import draw_sets
 from timing import REPEATS, gpu_microseconds
 from workloads import DETR_LEVELS, Workload
@@ -62,7 +62,7 @@ def host_of(workload: Workload, inputs: list[Tensor]) -> PluginHost:
 
 def stored_as(layout: Any, tensor: Tensor) -> Tensor:
     """In a TensorRT format, which for fp16 is row-major or else channels last in multiples of 8."""
-    if layout != formats.LINEAR:
+    if layout != LINEAR:
         tensor = functional.pad(tensor.permute(0, 2, 3, 1), (0, -tensor.shape[1] % 8))
     return tensor.contiguous()
 
@@ -81,13 +81,13 @@ class Enqueue:
         pointers, workspace = [tensor.data_ptr() for tensor in self._tensors], self._workspace.data_ptr()
         if isinstance(plugin, native_plugin.NativePlugin):
             # Its own enqueue converts the descriptors in Python at each call, which TensorRT never does.
-            arguments = (plugin._handle, *native_plugin._convert(descs), (c_void_p * len(pointers))(*pointers))
+            arguments = (plugin._handle, *native_plugin.convert_tensors(descs), (c_void_p * len(pointers))(*pointers))
             self.on = partial(native_plugin._host().dk_host_enqueue, *arguments, workspace)
         else:
             self.on = partial(plugin.enqueue, descs[:-1], descs[-1:], pointers[:-1], pointers[-1:], workspace)
         self.run()
         output = self._tensors[-1]
-        if host.formats[-1] != formats.LINEAR:
+        if host.formats[-1] != LINEAR:
             output = output[..., : expected.shape[1]].permute(0, 3, 1, 2)
         assert torch.dist(output.float(), expected.float()) <= 2e-3 * expected.float().norm(), "not torch's result"
 

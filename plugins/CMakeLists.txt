@@ -52,7 +52,7 @@ target_link_libraries(deformkit PRIVATE ${matmul_targets})
 
 install(TARGETS deformkit LIBRARY DESTINATION lib)
 if(NOT SKBUILD)
-  install(FILES core/deformkit.h DESTINATION include)
+  install(FILES core/deformkit.h core/deformkit_trt.h DESTINATION include)
 endif()
 
 include(${PROJECT_SOURCE_DIR}/cmake/Adapters.cmake)

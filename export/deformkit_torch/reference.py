@@ -11,11 +11,11 @@ from torch import Tensor
 
 from deformkit.kernel import Kernel
 from deformkit.onnx_graph.formulas import FORMULAS
-from deformkit.operators import DType, Role
+from deformkit.operators import Role
 from deformkit_torch.common.specs import DTYPES, describe
 
 # The reference takes any mix of floating-point types, so its inputs are validated as if all were fp32.
-_AS_FLOAT32 = DTYPES | dict.fromkeys((torch.float16, torch.bfloat16, torch.float64), DType.FLOAT32)
+_AS_FLOAT32 = DTYPES | dict.fromkeys((torch.float16, torch.bfloat16, torch.float64), DTYPES[torch.float32])
 
 
 class _TorchBackend:

@@ -1,6 +1,8 @@
 #include <cstdio>
 
 #include "core/cpu.h"
+#include "core/gather/attention.h"
+#include "core/last_error.h"
 #include "core/signature.h"
 
 struct dk_kernel {
@@ -17,17 +19,6 @@ const std::vector<Signature>& table() {
   static const std::vector<Operator> operators = declare_operators();
   static const std::vector<Signature> signatures(operators.begin(), operators.end());
   return signatures;
-}
-
-template <class Body>
-dk_status guarded(const char* op_type, Body body) noexcept {
-  try {
-    body();
-    return DK_OK;
-  } catch (const std::exception& error) {
-    std::snprintf(last_error, sizeof last_error, "%s: %s", op_type, error.what());
-    return dynamic_cast<const BadInput*>(&error) ? DK_BAD_INPUT : DK_MACHINE_ERROR;
-  }
 }
 
 Call checked_call(const dk_kernel& kernel, const dk_tensor* inputs, int count, const dk_tensor* output) {
@@ -54,6 +45,12 @@ size_t workspace_size(const Call& call) {
 }
 
 }  // namespace
+
+dk_status set_last_error(const char* subject, const std::exception& error) noexcept {
+  std::snprintf(last_error, sizeof last_error, "%s%s%s", subject ? subject : "", subject ? ": " : "", error.what());
+  return dynamic_cast<const BadInput*>(&error) ? DK_BAD_INPUT : DK_MACHINE_ERROR;
+}
+
 }  // namespace dk
 
 using namespace dk;
@@ -88,6 +85,11 @@ int32_t dk_timed_tactic_count(const dk_kernel* kernel) {
 dk_status dk_check(const dk_kernel* kernel, const dk_tensor* inputs, int32_t input_count, dk_tensor* output) {
   return guarded(kernel->signature.op.name,
                  [&] { *output = checked_call(*kernel, inputs, input_count, nullptr).output; });
+}
+
+dk_status dk_check_level_table(const int64_t* spatial_shapes, const int64_t* level_start_index, int32_t level_count,
+                               int64_t value_rows) {
+  return guarded(nullptr, [&] { check_level_table(spatial_shapes, level_start_index, level_count, value_rows); });
 }
 
 dk_status dk_workspace_size(const dk_kernel* kernel, const dk_tensor* inputs, int32_t input_count,

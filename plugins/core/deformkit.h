@@ -27,6 +27,15 @@ typedef enum dk_dtype {
   DK_BFLOAT16 = 16
 } dk_dtype;
 
+typedef enum dk_number_kind { DK_FLOAT, DK_SIGNED, DK_UNSIGNED } dk_number_kind;
+
+typedef struct dk_element_type {
+  const char* name; /* as numpy and torch have it */
+  int32_t dtype;
+  int32_t size; /* in bytes */
+  int32_t kind; /* of dk_number_kind */
+} dk_element_type;
+
 typedef enum dk_role {
   DK_VALUE,      /* float32, float16 or bfloat16: one type for all values and the output */
   DK_COORDINATE, /* the values' type, or float32 */
@@ -107,8 +116,9 @@ typedef struct dk_thread_pool {
 /* Why this thread's last call failed. */
 DK_API const char* dk_last_error(void);
 
-/* Null past the end of the table. */
+/* Both are null past the end of their table. */
 DK_API const dk_operator* dk_operator_at(int32_t index);
+DK_API const dk_element_type* dk_element_type_at(int32_t index);
 
 DK_API int32_t dk_role_accepts(int32_t role, int32_t dtype, int32_t value_dtype);
 
@@ -121,6 +131,12 @@ DK_API int32_t dk_timed_tactic_count(const dk_kernel* kernel);
 
 /* Validates the inputs and describes a row-major output. Relations between extents wait until all are known. */
 DK_API dk_status dk_check(const dk_kernel* kernel, const dk_tensor* inputs, int32_t input_count, dk_tensor* output);
+
+/* Validates attention's level table, in host memory, against the S of its value tensor. dk_run_cpu does this itself,
+   and dk_run_cuda can only answer a bad table with NaN. `spatial_shapes` is [level_count, 2]. A null
+   `level_start_index` or a negative `value_rows` is unknown, and is taken to agree with `spatial_shapes`. */
+DK_API dk_status dk_check_level_table(const int64_t* spatial_shapes, const int64_t* level_start_index,
+                                      int32_t level_count, int64_t value_rows);
 
 /* The scratch bytes of dk_run_cuda, for these shapes and for smaller batches and maps in the same layouts. `aligned`
    promises that every pointer is a multiple of DK_ALIGNMENT. Needs no GPU. */

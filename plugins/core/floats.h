@@ -3,6 +3,7 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
+#include <stdexcept>
 #include <type_traits>
 
 #include "core/tensor.h"
@@ -18,7 +19,8 @@ template <class Body>
 void with_float_type(int dtype, Body body) {
   if (dtype == DK_FLOAT32) return body(Type<float>{});
   if (dtype == DK_FLOAT16) return body(Type<__half>{});
-  return body(Type<__nv_bfloat16>{});
+  if (dtype == DK_BFLOAT16) return body(Type<__nv_bfloat16>{});
+  throw std::logic_error("no kernel is compiled for this element type");
 }
 
 template <class To, class From>

@@ -7,9 +7,6 @@
 namespace dk {
 namespace {
 
-constexpr std::pair<int, const char*> kTypeNames[] = {
-    {DK_FLOAT32, "float32"}, {DK_FLOAT16, "float16"}, {DK_BFLOAT16, "bfloat16"}, {DK_INT32, "int32"},
-    {DK_INT64, "int64"},     {DK_BOOL, "bool"},       {DK_UINT8, "uint8"}};
 constexpr double kMaxElements = 1e15;
 
 std::vector<std::string> split(const std::string& text, char separator) {
@@ -20,16 +17,15 @@ std::vector<std::string> split(const std::string& text, char separator) {
 }
 
 std::string type_name(int dtype) {
-  for (auto [code, name] : kTypeNames)
-    if (code == dtype) return name;
-  return "ONNX type " + std::to_string(dtype);
+  const dk_element_type* type = find_element_type(dtype);
+  return type ? type->name : "ONNX type " + std::to_string(dtype);
 }
 
 std::string accepted_types(int role, int value_dtype) {
   std::string names;
-  for (auto [code, name] : kTypeNames)
-    if (role_accepts(role, code, value_dtype == DK_ABSENT ? code : value_dtype))
-      names += (names.empty() ? "" : " or ") + std::string(name);
+  for (int i = 0; const dk_element_type* type = dk_element_type_at(i); ++i)
+    if (role_accepts(role, type->dtype, value_dtype == DK_ABSENT ? type->dtype : value_dtype))
+      names += (names.empty() ? "" : " or ") + std::string(type->name);
   return names;
 }
 
@@ -74,13 +70,14 @@ std::vector<double> read_attribute(const dk_attribute& attribute, const dk_field
 }  // namespace
 
 bool role_accepts(int role, int dtype, int value_dtype) {
-  const bool is_float = dtype == DK_FLOAT32 || dtype == DK_FLOAT16 || dtype == DK_BFLOAT16;
-  const bool is_index = dtype == DK_INT32 || dtype == DK_INT64;
+  const dk_element_type* type = find_element_type(dtype);
+  if (!type) return false;
+  const bool is_float = type->kind == DK_FLOAT;
   switch (role) {
     case DK_VALUE: return is_float && dtype == value_dtype;
     case DK_COORDINATE: return is_float && (dtype == value_dtype || dtype == DK_FLOAT32);
-    case DK_INDEX: return is_index;
-    default: return is_float || is_index || dtype == DK_BOOL || dtype == DK_UINT8;
+    case DK_INDEX: return type->kind == DK_SIGNED;
+    default: return true;
   }
 }
 

@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <cstring>
 
-#include "core/deformkit.h"
+#include "core/element_types.h"
 
 #ifdef __CUDACC__
 #define DK_INLINE __host__ __device__ __forceinline__
@@ -21,10 +21,6 @@ DK_INLINE constexpr A ceil_div(A a, B b) {
 template <class A, class B>
 DK_INLINE constexpr A round_up(A a, B b) {
   return ceil_div(a, b) * b;
-}
-
-DK_INLINE constexpr int element_size(int dtype) {
-  return dtype == DK_INT64 ? 8 : dtype == DK_FLOAT32 || dtype == DK_INT32 ? 4 : dtype >= DK_FLOAT16 ? 2 : 1;
 }
 
 struct Tensor : dk_tensor {
@@ -83,6 +79,7 @@ struct Indices {
   bool wide;
 
   Indices() = default;
+  explicit Indices(const int64_t* values) : data(values), wide(true) {}
   explicit Indices(const Tensor& tensor) : data(tensor.data), wide(tensor.dtype == DK_INT64) {}
 
   DK_INLINE int64_t operator[](int64_t i) const {

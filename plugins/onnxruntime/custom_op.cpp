@@ -73,8 +73,9 @@ OrtCustomOpDomain* make_domain(bool channels_last) {
   for (int i = 0; const dk_operator* op = dk_operator_at(i); ++i) {
     if (channels_last && !(op->output_flags & DK_CHANNELS_LAST)) continue;
     for (const bool on_gpu : {false, true})
-      for (const dk_dtype dtype : {DK_FLOAT32, DK_FLOAT16, DK_BFLOAT16})
-        check(api::CustomOpDomain_Add(domain, new CustomOp({*op, dtype, on_gpu, channels_last})));
+      for (int j = 0; const dk_element_type* type = dk_element_type_at(j); ++j)
+        if (type->kind == DK_FLOAT)
+          check(api::CustomOpDomain_Add(domain, new CustomOp({*op, dk_dtype(type->dtype), on_gpu, channels_last})));
   }
   if (channels_last)
     for (const bool on_gpu : {false, true})

@@ -1,7 +1,7 @@
 include_directories(SYSTEM ${TensorRT_INCLUDE_DIR})
 
 # None of the three links to TensorRT, so they load in whichever one the process has.
-add_adapter(deformkit_trt SOURCES errors.cpp fields.cpp formats.cpp plugin.cpp
+add_adapter(deformkit_trt SOURCES errors.cpp plugin.cpp
   EXPORTS getCreators setLoggerFinder setDeformkitErrorHandler)
 
 add_library(deformkit_trt_register SHARED register.cpp)

@@ -4,21 +4,10 @@
 #include <string_view>
 
 #include "adapter.h"
+#include "core/deformkit_trt.h"
 #include "tensorrt/entry_points.h"
 
 using namespace nvinfer1;
-
-// python/deformkit/trt/native_plugin.py declares these two as well.
-struct HostField {
-  const char* name;
-  const void* data;
-  int32_t type, length;
-};
-
-struct HostTensor {
-  int32_t type, format, rank;
-  int64_t dims[8], min[8], max[8];
-};
 
 namespace {
 
@@ -32,8 +21,8 @@ IPluginV3OneRuntime& runtime(IPluginV3* plugin) {
 
 // The inputs, and then the output.
 struct Descs {
-  Descs(const HostTensor* tensors, int32_t input_count) {
-    for (const HostTensor& tensor : std::span(tensors, input_count + 1)) {
+  Descs(const dk_trt_tensor* tensors, int32_t input_count) {
+    for (const dk_trt_tensor& tensor : std::span(tensors, input_count + 1)) {
       const auto dims = [&](const int64_t* extents) {
         Dims result{tensor.rank, {}};
         std::copy_n(extents, tensor.rank, result.d);
@@ -52,9 +41,9 @@ struct Descs {
 
 extern "C" {
 
-DK_API IPluginV3* dk_host_create(const char* op_type, const HostField* given, int32_t count, int32_t phase) {
+DK_API IPluginV3* dk_host_create(const char* op_type, const dk_trt_field* given, int32_t count, int32_t phase) {
   std::vector<PluginField> fields;
-  for (const HostField& field : std::span(given, count))
+  for (const dk_trt_field& field : std::span(given, count))
     fields.emplace_back(field.name, field.data, PluginFieldType(field.type), field.length);
   const PluginFieldCollection collection{count, fields.data()};
   int32_t creator_count;
@@ -69,16 +58,16 @@ DK_API void dk_host_destroy(IPluginV3* plugin) { delete plugin; }
 
 DK_API const char* dk_host_timing_cache_id(IPluginV3* plugin) { return build(plugin).getTimingCacheID(); }
 
-DK_API int32_t dk_host_supports(IPluginV3* plugin, const HostTensor* tensors, int32_t inputs, int32_t position) {
+DK_API int32_t dk_host_supports(IPluginV3* plugin, const dk_trt_tensor* tensors, int32_t inputs, int32_t position) {
   return build(plugin).supportsFormatCombination(position, Descs(tensors, inputs).dynamic.data(), inputs, 1);
 }
 
-DK_API int32_t dk_host_configure(IPluginV3* plugin, const HostTensor* tensors, int32_t inputs) {
+DK_API int32_t dk_host_configure(IPluginV3* plugin, const dk_trt_tensor* tensors, int32_t inputs) {
   const Descs descs(tensors, inputs);
   return build(plugin).configurePlugin(descs.dynamic.data(), inputs, &descs.dynamic.back(), 1);
 }
 
-DK_API size_t dk_host_workspace_size(IPluginV3* plugin, const HostTensor* tensors, int32_t inputs) {
+DK_API size_t dk_host_workspace_size(IPluginV3* plugin, const dk_trt_tensor* tensors, int32_t inputs) {
   const Descs descs(tensors, inputs);
   return build(plugin).getWorkspaceSize(descs.dynamic.data(), inputs, &descs.dynamic.back(), 1);
 }
@@ -90,7 +79,7 @@ DK_API int32_t dk_host_tactics(IPluginV3* plugin, int32_t* tactics, int32_t coun
 }
 
 // False past the last field.
-DK_API int32_t dk_host_serialized_field(IPluginV3* plugin, int32_t index, HostField* result) {
+DK_API int32_t dk_host_serialized_field(IPluginV3* plugin, int32_t index, dk_trt_field* result) {
   const PluginFieldCollection& collection = *runtime(plugin).getFieldsToSerialize();
   if (index >= collection.nbFields) return false;
   const PluginField& field = collection.fields[index];
@@ -102,12 +91,12 @@ DK_API IPluginV3* dk_host_attach(IPluginV3* plugin) { return runtime(plugin).att
 
 DK_API int32_t dk_host_set_tactic(IPluginV3* plugin, int32_t tactic) { return runtime(plugin).setTactic(tactic); }
 
-DK_API int32_t dk_host_on_shape_change(IPluginV3* plugin, const HostTensor* tensors, int32_t inputs) {
+DK_API int32_t dk_host_on_shape_change(IPluginV3* plugin, const dk_trt_tensor* tensors, int32_t inputs) {
   const Descs descs(tensors, inputs);
   return runtime(plugin).onShapeChange(descs.fixed.data(), inputs, &descs.fixed.back(), 1);
 }
 
-DK_API int32_t dk_host_enqueue(IPluginV3* plugin, const HostTensor* tensors, int32_t inputs, void* const* data,
+DK_API int32_t dk_host_enqueue(IPluginV3* plugin, const dk_trt_tensor* tensors, int32_t inputs, void* const* data,
                                void* workspace, cudaStream_t stream) {
   const Descs descs(tensors, inputs);
   return runtime(plugin).enqueue(descs.fixed.data(), &descs.fixed.back(), data, data + inputs, workspace, stream);

@@ -1,10 +1,9 @@
 // One IPluginV3, and one creator, for every operator in the table.
 #include <numeric>
 
+#include "tensorrt/conversions.h"
 #include "tensorrt/entry_points.h"
 #include "tensorrt/errors.h"
-#include "tensorrt/fields.h"
-#include "tensorrt/formats.h"
 
 namespace dk::trt {
 namespace {
@@ -21,28 +20,20 @@ int32_t status_of(Body body) noexcept {
   });
 }
 
-dk_tensor describe_tensor(const PluginTensorDesc& tensor) { return describe(tensor, tensor.dims); }
-dk_tensor describe_tensor(const DynamicPluginTensorDesc& tensor) { return describe(tensor.desc, tensor.max); }
-
-// One call's tensors, validated. Those of a profile are taken at their maximum.
-struct Tensors {
-  template <class Desc>
-  Tensors(const Definition& definition, const Desc* input_descs, int32_t count, const Desc& output_desc)
-      : output(describe_tensor(output_desc)) {
-    const dk_operator& op = definition.op;
-    require(count <= op.input_count, op.name, ": there are at most ", op.input_count, " inputs, but got ", count);
-    for (int i = 0; i < count; ++i) inputs[i] = describe_tensor(input_descs[i]);
-    throw_on_failure(dk_workspace_size(definition.kernel.get(), inputs, count, &output, true, &workspace_size));
+// One run's tensors, validated.
+struct Run {
+  Run(const dk_trt_plugin* plugin, const PluginTensorDesc* inputs, int32_t count, const PluginTensorDesc& output) {
+    throw_on_failure(dk_trt_check_shapes(plugin, Tensors(inputs, count, output).data, count, tensors, &workspace_size));
   }
 
-  dk_tensor inputs[DK_MAX_INPUTS], output;
+  dk_tensor tensors[DK_MAX_INPUTS + 1];
   size_t workspace_size;
 };
 
 class Plugin final : public IPluginV3, public IPluginV3OneCore, public IPluginV3OneBuild, public IPluginV3OneRuntime {
  public:
-  explicit Plugin(std::shared_ptr<const Definition> definition, int32_t tactic = 0)
-      : definition_(std::move(definition)), op_(definition_->op), tactic_(tactic) {}
+  explicit Plugin(std::shared_ptr<const SharedPlugin> shared, int32_t tactic = 0)
+      : shared_(std::move(shared)), plugin_(shared_->get()), op_(*plugin_->op), tactic_(tactic) {}
 
   IPluginCapability* getCapabilityInterface(PluginCapabilityType type) noexcept override {
     switch (type) {
@@ -53,15 +44,15 @@ class Plugin final : public IPluginV3, public IPluginV3OneCore, public IPluginV3
     return nullptr;
   }
 
-  IPluginV3* clone() noexcept override { return new (std::nothrow) Plugin(definition_, tactic_); }
+  IPluginV3* clone() noexcept override { return new (std::nothrow) Plugin(shared_, tactic_); }
 
   const char* getPluginName() const noexcept override { return op_.name; }
   const char* getPluginVersion() const noexcept override { return kPluginVersion; }
   const char* getPluginNamespace() const noexcept override { return kDomain; }
 
   int32_t getNbOutputs() const noexcept override { return 1; }
-  const char* getTimingCacheID() noexcept override { return definition_->timing_cache_id.c_str(); }
-  const char* getMetadataString() noexcept override { return definition_->description.c_str(); }
+  const char* getTimingCacheID() noexcept override { return plugin_->timing_cache_id; }
+  const char* getMetadataString() noexcept override { return plugin_->description; }
 
   int32_t getOutputDataTypes(DataType* outputs, int32_t, const DataType* inputs,
                              int32_t count) const noexcept override {
@@ -91,37 +82,36 @@ class Plugin final : public IPluginV3, public IPluginV3OneCore, public IPluginV3
 
   bool supportsFormatCombination(int32_t position, const DynamicPluginTensorDesc* tensors, int32_t input_count,
                                  int32_t) noexcept override {
-    if (!supports(op_, tensors, position, input_count)) return false;
-    const bool is_reordered = position < input_count && definition_->is_reordered[position];
-    return !is_reordered || tensors[position].desc.format == nvinfer1::TensorFormat::kLINEAR;
+    if (position < 0 || position > std::min<int>(input_count, DK_MAX_INPUTS)) return false;
+    // TensorRT has filled in only the tensors up to `position`.
+    return dk_trt_supports_format(plugin_, Tensors(tensors, position, tensors[position]).data, input_count, position);
   }
 
   // Fails here, where TensorRT takes notice, for whatever would fail in getWorkspaceSize.
   int32_t configurePlugin(const DynamicPluginTensorDesc* inputs, int32_t count, const DynamicPluginTensorDesc* outputs,
                           int32_t) noexcept override {
-    return status_of([&] { largest_workspace(inputs, count, outputs[0]); });
+    return status_of([&] { max_workspace_size(inputs, count, outputs[0]); });
   }
 
   size_t getWorkspaceSize(const DynamicPluginTensorDesc* inputs, int32_t count, const DynamicPluginTensorDesc* outputs,
                           int32_t) const noexcept override {
-    return guarded(size_t{0}, [&] { return largest_workspace(inputs, count, outputs[0]); });
+    return guarded(size_t{0}, [&] { return max_workspace_size(inputs, count, outputs[0]); });
   }
 
-  int32_t getNbTactics() noexcept override { return dk_timed_tactic_count(definition_->kernel.get()); }
+  int32_t getNbTactics() noexcept override { return dk_timed_tactic_count(plugin_->kernel); }
 
   int32_t getValidTactics(int32_t* tactics, int32_t count) noexcept override {
     std::iota(tactics, tactics + count, 1);
     return count == getNbTactics() ? 0 : -1;
   }
 
-  const PluginFieldCollection* getFieldsToSerialize() noexcept override { return definition_->serialized.collection(); }
+  const PluginFieldCollection* getFieldsToSerialize() noexcept override { return shared_->serialized_fields(); }
 
   IPluginV3* attachToContext(IPluginResourceContext*) noexcept override { return clone(); }
 
   int32_t setTactic(int32_t tactic) noexcept override {
     return status_of([&] {
-      require(tactic >= 0 && tactic <= op_.tactic_count, op_.name, " has no tactic ", tactic,
-              ". Build the engine again");
+      throw_on_failure(dk_trt_check_tactic(plugin_, tactic));
       tactic_ = tactic;
     });
   }
@@ -130,7 +120,7 @@ class Plugin final : public IPluginV3, public IPluginV3OneCore, public IPluginV3
                         int32_t) noexcept override {
     input_count_ = 0;  // after a failure, no enqueue may run
     return status_of([&] {
-      Tensors(*definition_, inputs, count, outputs[0]);
+      Run(plugin_, inputs, count, outputs[0]);
       input_count_ = count;
     });
   }
@@ -139,33 +129,25 @@ class Plugin final : public IPluginV3, public IPluginV3OneCore, public IPluginV3
                   void* const* outputs, void* workspace, cudaStream_t stream) noexcept override {
     return status_of([&] {
       require(input_count_, op_.name, " can't run, because its input shapes were refused or never set");
-      const Tensors tensors(*definition_, input_descs, input_count_, output_descs[0]);
+      const Run run(plugin_, input_descs, input_count_, output_descs[0]);
       void* data[DK_MAX_INPUTS + 1];
       for (int i = 0; i < input_count_; ++i) data[i] = const_cast<void*>(inputs[i]);
       data[input_count_] = outputs[0];
-      throw_on_failure(dk_run_cuda(definition_->kernel.get(), tensors.inputs, input_count_, &tensors.output, data,
-                                   workspace, tensors.workspace_size, tactic_, stream));
+      throw_on_failure(dk_run_cuda(plugin_->kernel, run.tensors, input_count_, &run.tensors[input_count_], data,
+                                   workspace, run.workspace_size, tactic_, stream));
     });
   }
 
  private:
-  size_t largest_workspace(const DynamicPluginTensorDesc* inputs, int32_t count,
-                           const DynamicPluginTensorDesc& output) const {
-    for (int i = 0; i < std::min(count, op_.input_count); ++i) {
-      // Fewer channels may need more workspace, where a smaller batch or map never does.
-      const int64_t fewest = inputs[i].min.d[1], most = inputs[i].max.d[1];
-      require(!(op_.inputs[i].flags & DK_CHANNELS_LAST) || inputs[i].max.nbDims < 2 || fewest == most, op_.name, ": ",
-              op_.inputs[i].name, " must have one channel count throughout a profile, but has from ", fewest, " to ",
-              most, ". Give each count a profile of its own");
-    }
-    try {
-      return Tensors(*definition_, inputs, count, output).workspace_size;
-    } catch (const BadInput& error) {
-      refuse("At the profile's maximum shapes, ", error.what());
-    }
+  size_t max_workspace_size(const DynamicPluginTensorDesc* inputs, int32_t count,
+                            const DynamicPluginTensorDesc& output) const {
+    size_t size;
+    throw_on_failure(dk_trt_check_profile(plugin_, Tensors(inputs, count, output).data, count, &size));
+    return size;
   }
 
-  const std::shared_ptr<const Definition> definition_;
+  const std::shared_ptr<const SharedPlugin> shared_;
+  const dk_trt_plugin* const plugin_;
   const dk_operator& op_;
   int32_t tactic_;
   int32_t input_count_ = 0;  // enqueue is not told it
@@ -174,23 +156,27 @@ class Plugin final : public IPluginV3, public IPluginV3OneCore, public IPluginV3
 class Creator final : public IPluginCreatorV3One {
  public:
   explicit Creator(const dk_operator& op) : op_(op) {
-    for (const dk_attribute& attribute : attributes_of(op)) names_.add(attribute.name, attribute.is_float, {});
+    for (const dk_attribute& attribute : attributes_of(op))
+      names_.emplace_back(attribute.name, nullptr,
+                          attribute.is_float ? PluginFieldType::kFLOAT32 : PluginFieldType::kINT32, 0);
+    collection_ = {int32_t(names_.size()), names_.data()};
   }
 
   const char* getPluginName() const noexcept override { return op_.name; }
   const char* getPluginVersion() const noexcept override { return kPluginVersion; }
   const char* getPluginNamespace() const noexcept override { return kDomain; }
-  const PluginFieldCollection* getFieldNames() noexcept override { return names_.collection(); }
+  const PluginFieldCollection* getFieldNames() noexcept override { return &collection_; }
 
   IPluginV3* createPlugin(const char*, const PluginFieldCollection* fields, TensorRTPhase phase) noexcept override {
     return guarded<IPluginV3*>(nullptr, [&] {
-      return new Plugin(std::make_shared<const Definition>(op_, fields, phase == TensorRTPhase::kRUNTIME));
+      return new Plugin(std::make_shared<const SharedPlugin>(op_, fields, phase == TensorRTPhase::kRUNTIME));
     });
   }
 
  private:
   const dk_operator& op_;
-  Fields names_;
+  std::vector<PluginField> names_;
+  PluginFieldCollection collection_{};
 };
 
 // Never freed: TensorRT's registry uses its creators as it shuts down, which may be after this library's destructors.

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from deformkit.core.errors import InputError
 from deformkit.core.library import MAX_RANK, CField, CTensor, CThreadPool, native, raise_on_failure
@@ -47,6 +48,21 @@ def _numbers(op_type: str, name: str, value: Any) -> list[float]:
         return np.asarray(value).astype(np.float64, casting="same_kind").ravel().tolist()
     except (TypeError, ValueError):
         raise InputError(f"{op_type}: {name} must be a number or a list of numbers, but got {value!r}") from None
+
+
+def check_level_table(rows: int | None, spatial_shapes: ArrayLike, level_start_index: ArrayLike | None) -> None:
+    """Refuse attention's level table if it does not fit a value tensor whose S is `rows`.
+
+    `rows` and `level_start_index` are None where they are unknown, and are then taken to agree with `spatial_shapes`.
+    """
+    shapes = np.ascontiguousarray(spatial_shapes, np.int64)
+    starts = None if level_start_index is None else np.ascontiguousarray(level_start_index, np.int64)
+    if shapes.shape[1:] != (2,):
+        raise InputError(f"spatial_shapes must be [L 2], but is {list(shapes.shape)}")
+    if starts is not None and starts.shape != (len(shapes),):
+        raise InputError(f"level_start_index must be [L] with L = {len(shapes)}, but is {list(starts.shape)}")
+    pointers = shapes.ctypes.data, None if starts is None else starts.ctypes.data
+    raise_on_failure(native.dk_check_level_table(*pointers, len(shapes), -1 if rows is None else rows))
 
 
 class Kernel:

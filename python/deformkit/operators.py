@@ -1,10 +1,11 @@
-"""The table of operators, as the native library declares it. Every adapter is generic over this table."""
+"""The tables of operators and element types, as the native library declares them. Every adapter reads these."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import reduce
+from itertools import count, takewhile
 from operator import mul
 from typing import Any
 
@@ -16,18 +17,6 @@ DOMAIN_VERSION = 1
 PLUGIN_VERSION = "1"
 
 AttributeValue = int | float | tuple[int, ...]
-
-
-class DType(IntEnum):
-    """The element types that operators take, with ONNX's codes."""
-
-    FLOAT32 = 1
-    UINT8 = 2
-    INT32 = 6
-    INT64 = 7
-    BOOL = 9
-    FLOAT16 = 10
-    BFLOAT16 = 16
 
 
 class Role(IntEnum):
@@ -45,10 +34,6 @@ class Input:
     optional: bool
     strided: bool  # takes any non-negative strides; other inputs are row-major
     channels_last: bool  # channels-last strides save a transpose
-
-    def dtypes(self, value_dtype: int) -> tuple[DType, ...]:
-        """The types that this input may have when the operator's first input has `value_dtype`."""
-        return tuple(dtype for dtype in DType if native.dk_role_accepts(self.role, dtype, value_dtype))
 
 
 @dataclass(frozen=True)
@@ -91,20 +76,23 @@ def _read_attribute(entry: library.CAttribute) -> Attribute:
     return Attribute(entry.name.decode(), bool(entry.is_float), entry.length, default)
 
 
-def _read_table() -> Iterator[Operator]:
-    index = 0
-    while pointer := native.dk_operator_at(index):
-        entry = pointer.contents
-        rules = entry.output_shape[: entry.output_rank]
-        yield Operator(
-            name=entry.name.decode(),
-            inputs=tuple(map(_read_input, entry.inputs[: entry.input_count])),
-            attributes=tuple(map(_read_attribute, entry.attributes[: entry.attribute_count])),
-            output_factors=tuple(tuple((i, axis) for i, axis in rule.factors[: rule.count]) for rule in rules),
-            channels_last=bool(entry.output_flags & library.CHANNELS_LAST),
-            tactic_count=entry.tactic_count,
-        )
-        index += 1
+def _read_operator(entry: library.COperator) -> Operator:
+    rules = entry.output_shape[: entry.output_rank]
+    return Operator(
+        name=entry.name.decode(),
+        inputs=tuple(map(_read_input, entry.inputs[: entry.input_count])),
+        attributes=tuple(map(_read_attribute, entry.attributes[: entry.attribute_count])),
+        output_factors=tuple(tuple((i, axis) for i, axis in rule.factors[: rule.count]) for rule in rules),
+        channels_last=bool(entry.output_flags & library.CHANNELS_LAST),
+        tactic_count=entry.tactic_count,
+    )
 
 
-OPERATORS: dict[str, Operator] = {operator.name: operator for operator in _read_table()}
+def _entries(entry_at: Callable[[int], Any]) -> Iterator[Any]:
+    """The rows of a native table, which ends with a null pointer."""
+    return (pointer.contents for pointer in takewhile(bool, map(entry_at, count())))
+
+
+# The element types that operators take, with ONNX's codes: DType.FLOAT16, DType.INT32 and so on.
+DType = IntEnum("DType", {row.name.decode().upper(): row.dtype for row in _entries(native.dk_element_type_at)})  # type: ignore[misc]
+OPERATORS: dict[str, Operator] = {op.name: op for op in map(_read_operator, _entries(native.dk_operator_at))}

@@ -265,7 +265,7 @@ def test_python_never_frees_a_plugin_that_tensorrt_has_deleted(shape, adapter, d
     """A failed build deletes clones that it never used, and later plugins reuse the addresses of deleted ones."""
     script = """if True:
         import gc, sys, deformkit
-        from deformkit.kernel import Kernel
+        from deformkit.runtimes.tensorrt.rules import PluginRules
         from deformkit.passes import pipeline
         from deformkit.runtimes.tensorrt.plugin import Plugin
         pipeline.require_fit = lambda *_: None  # or TensorRT would never see the shape
@@ -276,7 +276,7 @@ def test_python_never_frees_a_plugin_that_tensorrt_has_deleted(shape, adapter, d
                 print(error)
             gc.collect()
             for _ in range(300):
-                plugins = [Plugin(Kernel("TINShift", {}), False) for _ in range(20)]
+                plugins = [Plugin(PluginRules("TINShift", ()), False) for _ in range(20)]
     """
     result = run_python("-c", script, deformable, tmp_path / "m.engine", shape)
     assert result.returncode == 0, result.stderr

@@ -5,11 +5,13 @@ import random
 from contextlib import suppress
 
 import numpy as np
+import onnx_ir as ir
 import pytest
 
 from cases import BASIC_CASES, case_id
 from deformkit.core.errors import InputError
-from deformkit.kernel import Kernel, TensorSpec
+from deformkit.core.library import native
+from deformkit.kernel import Kernel, TensorSpec, check_level_table
 from deformkit.operators import OPERATORS, DType
 from deformkit_torch.common.specs import describe
 
@@ -155,3 +157,42 @@ def test_extreme_extents_and_attributes_are_taken_or_refused(case):
             assert min(bound.output.shape) >= 0 and bound.workspace_size < 2**60
             taken += 1
     assert taken > 10
+
+
+def test_element_types_agree_with_onnx():
+    for position, dtype in enumerate(DType):
+        row, onnx_type = native.dk_element_type_at(position).contents, ir.DataType(dtype)
+        assert (row.name.decode(), row.size) == (onnx_type.numpy().name, onnx_type.itemsize)
+    assert not native.dk_element_type_at(len(DType))
+
+
+@pytest.mark.parametrize("dtype", sorted({*ir.DataType, 99, -1} - {ir.DataType.UNDEFINED, *DType}))
+def test_no_input_takes_a_type_outside_the_table(dtype):
+    inputs = [half(1, 4, 5, 5), TensorSpec(DType.BOOL, (1, 3, 3)), half(2, 4, 3, 3)]
+    Kernel("MaskedConv2d", {}).check(inputs)
+    for position, spec in enumerate(inputs):
+        with pytest.raises(InputError, match=f"but is ONNX type {int(dtype)}"):
+            Kernel("MaskedConv2d", {}).check([*inputs[:position], spec._replace(dtype=dtype), *inputs[position + 1 :]])
+
+
+@pytest.mark.parametrize("rows", [None, 26])
+@pytest.mark.parametrize("starts", [None, [0, 20], [6, 0]])
+def test_unknown_parts_of_a_level_table_are_taken_to_fit(rows, starts):
+    check_level_table(rows, np.array([[4, 2], [5, 3]], np.int32).T, starts)
+
+
+@pytest.mark.parametrize(
+    ("rows", "shapes", "starts", "message"),
+    [
+        (27, [(4, 5), (2, 3)], None, "holds 26 pixels in all, but value has S = 27"),
+        (0, [(4, 5)], None, "outside value's S = 0 rows"),
+        (None, [(4, 5), (2, 3)], [0, 21], r"level 1 \(2 x 3 from row 21\)"),
+        (None, [(2**62, 2**62), (-1, 2**62)], None, "level 0"),
+        (2**32 + 20, [(4, 5)], None, "S must be below"),
+        (20, [4, 5], None, r"spatial_shapes must be \[L 2\]"),
+        (26, [(4, 5), (2, 3)], [0], "level_start_index must be"),
+    ],
+)
+def test_a_wrong_level_table_is_refused(rows, shapes, starts, message):
+    with pytest.raises(InputError, match=message):
+        check_level_table(rows, shapes, starts)

@@ -8,7 +8,8 @@ from cases import CASES_BY_ID
 from deformkit import InputError
 from deformkit.graph.model_file import load_model
 from deformkit.graph.profiles import known_profiles
-from deformkit.passes.level_tables import check_level_table, check_level_tables
+from deformkit.kernel import check_level_table
+from deformkit.passes.level_tables import check_level_tables
 from hostile import with_odd_level_tables, with_wrong_level_tables
 from model_files import from_text, require, save
 

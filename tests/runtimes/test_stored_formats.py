@@ -1,7 +1,7 @@
 """What earlier releases wrote still opens, and means the same.
 
 stored/COMMIT.json holds, for each operator, a node and its serialized plugin fields as that release wrote them, and a
-fingerprint of its result. Never change such a file. `python tests/test_stored_formats.py` prints one for a new release.
+fingerprint of its result. Never change such a file. Running this file prints one for a new release.
 """
 
 import json
@@ -67,29 +67,33 @@ def test_node_builds(record, model, tmp_path):
 
 @pytest.mark.parametrize("record", RECORDS)
 def test_plugin_loads_with_any_of_its_tactics(record, model, trt):
-    from deformkit.runtimes.tensorrt.fields import kernel_from_fields, make_field
+    from deformkit.runtimes.tensorrt.fields import make_field
     from deformkit.runtimes.tensorrt.plugin import creator_of
+    from deformkit.runtimes.tensorrt.rules import PluginRules
 
     operator = load_model(model).custom_nodes[0].kernel.operator
     made = [make_field(name, np.array(values, dtype)) for name, (dtype, *values) in record["fields"].items()]
     plugin = creator_of(operator.name).create_plugin("", trt.PluginFieldCollection(made), trt.TensorRTPhase.RUNTIME)
     for tactic in range(record["tactics"] + 1):
         plugin.set_tactic(tactic)
-    kernel = kernel_from_fields(operator, plugin.get_fields_to_serialize(), serialized=True)
+    kernel = PluginRules(operator.name, plugin.get_fields_to_serialize(), serialized=True).kernel
     assert_unchanged(run_kernel(kernel, list(feed_of(record).values()), 1), record)
 
 
 def record_of(case):
-    from deformkit.runtimes.tensorrt.fields import serialized_fields
+    from deformkit.runtimes.tensorrt.fields import Fields
+    from deformkit.runtimes.tensorrt.rules import PluginRules
 
     arrays, kernel = list(map(to_numpy, case.inputs())), Kernel(case.op_type, case.attributes)
-    model, fields = single_node_model(case.op_type, case.attributes, specs_of(arrays)), serialized_fields(kernel)
+    model = single_node_model(case.op_type, case.attributes, specs_of(arrays))
+    given = Fields(kernel.operator, case.attributes)
+    fields = PluginRules(case.op_type, given.collection).serialized_fields
     model.functions.clear()  # long, and replaced by whatever reads the file
     named = zip(model.graph.inputs, arrays, strict=True)
     record = {
         "onnx": " ".join(onnx.printer.to_text(ir.to_proto(model)).split()),
         "integers": {value.name: array.tolist() for value, array in named if array.dtype.kind == "i"},
-        "fields": {field.name: [field.data.dtype.name, *field.data.tolist()] for field in fields.collection},
+        "fields": {name: [values.dtype.name, *values.tolist()] for name, values in fields.items()},
         "tactics": kernel.operator.tactic_count,
     }
     return record | {"result": fingerprint(run_kernel(kernel, list(feed_of(record).values()), 1))}

@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch._C._dynamo import guards
 
 from deformkit.core.errors import InputError
 from deformkit.core.library import ALIGNMENT
-from deformkit.kernel import BoundKernel, Kernel
+from deformkit.kernel import BoundKernel, Kernel, check_level_table
 from deformkit.operators import OPERATORS
 from deformkit_torch.common.arguments import is_immutable
 from deformkit_torch.common.specs import common_device, describe, empty_output
@@ -58,17 +59,10 @@ def device_table(table: Tensor, device: torch.device) -> Tensor:
 
 @lru_cache(CACHE_SIZE)
 def _check_levels(op_type: str, rows: int, shapes: tuple[int, ...], starts: tuple[int, ...] | None) -> None:
-    """The CPU kernel has the rule and the message, so it is run on one channel and one query."""
-    table = torch.tensor(shapes, device="cpu").view(-1, 2)
-    areas, levels = table.prod(1), len(table)
-    tables = table, areas.cumsum(0) - areas if starts is None else table.new_tensor(starts)
-    zeros = table.float().new_zeros
-    if op_type == "MSDeformAttn":
-        points, attributes = [zeros(1, 1, 1, levels, 2), zeros(1, 1, 1, levels)], {"points_per_level": (1,)}
-    else:
-        points, attributes = [zeros(1, 1, 1, 3 * levels)], {}
-    inputs = [zeros(1, rows, 1, 1), *tables, *points]
-    launch(op_type, [*inputs, *[None] * (len(OPERATORS[op_type].inputs) - len(inputs))], attributes)
+    try:
+        check_level_table(rows, np.reshape(shapes, (-1, 2)), starts)
+    except InputError as error:
+        raise InputError(f"{op_type}: {error}") from None
 
 
 def check_host_levels(op_type: str, value: Tensor, shapes: Tensor, starts: Tensor) -> None:

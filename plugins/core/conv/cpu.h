@@ -39,16 +39,16 @@ const float* channels_last(const Tensor& tensor, FloatBuffer& packed, const dk_t
 // too, and then the columns. No sum depends on the thread count, or on when the weights are packed.
 template <class T, class Source>
 struct CpuConv : ConvWeights {
-  static constexpr int64_t kRows = 48, kMostRows = kRows + kLanes - 1, kColumns = 32, kTasks = 16;
+  static constexpr int64_t kRows = 48, kMaxRows = kRows + kLanes - 1, kColumns = 32, kTasks = 16;
   const Source& source;
   const std::vector<OutputPixel>& pixels;  // one for each row
   const float* const x;                    // channels last
   const FloatBuffer weights;               // from packed_for
   const dk_thread_pool& pool;
   const std::vector<float> zeros = std::vector<float>(inputs);
-  const int64_t count = std::ssize(pixels), most_rows = weights ? std::min(count, kMostRows) : count;
-  const int64_t tiles = tiles_of(most_rows);
-  const int64_t depth_parts = parts(pieces, tiles_of(kMostRows), kTasks);
+  const int64_t count = std::ssize(pixels), max_rows = weights ? std::min(count, kMaxRows) : count;
+  const int64_t tiles = tiles_of(max_rows);
+  const int64_t depth_parts = parts(pieces, tiles_of(kMaxRows), kTasks);
   // Each of these gathers the same samples, so there are no more than the threads need, if their count is known.
   const int64_t column_parts =
       parts(columns / (4 * kColumns), (depth_parts * tiles), pool.parallel_for ? kTasks : pool.threads);
@@ -151,14 +151,13 @@ struct CpuConv : ConvWeights {
 
   void run() const {
     const bool split = depth_parts > 1;
-    const FloatBuffer partial_sums(columns * most_rows, split ? tiles * groups * depth_parts : 0);
+    const FloatBuffer partial_sums(columns * max_rows, split ? tiles * groups * depth_parts : 0);
     const int64_t shares = depth_parts * column_parts;
-    const int64_t work = most_rows * depth * (columns + kColumns) / shares / kLanes;
+    const int64_t work = max_rows * depth * (columns + kColumns) / shares / kLanes;
     parallel_for(pool, tiles * groups * shares, grain_for(work), [&](int64_t begin, int64_t end) {
-      const Scratch scratch{FloatBuffer(kLanes * inputs), FloatBuffer(most_rows * largest_piece),
-                            FloatBuffer(most_rows * largest_piece),
-                            FloatBuffer(weights ? 0 : kColumns * largest_piece)};
-      const FloatBuffer own_sums(split ? 0 : columns * most_rows);
+      const Scratch scratch{FloatBuffer(kLanes * inputs), FloatBuffer(max_rows * largest_piece),
+                            FloatBuffer(max_rows * largest_piece), FloatBuffer(weights ? 0 : kColumns * largest_piece)};
+      const FloatBuffer own_sums(split ? 0 : columns * max_rows);
       for (int64_t task = begin; task < end; ++task) {
         const int64_t group = task / shares % groups, part = task / column_parts;
         const Range rows = rows_of(task / shares / groups), own_pieces = share(pieces, depth_parts, part % depth_parts);
@@ -171,7 +170,7 @@ struct CpuConv : ConvWeights {
       }
     });
     if (!split) return;
-    const int64_t blocks = ceil_div(columns, kColumns), grain = grain_for(4 * kColumns * most_rows * depth_parts);
+    const int64_t blocks = ceil_div(columns, kColumns), grain = grain_for(4 * kColumns * max_rows * depth_parts);
     parallel_for(pool, tiles * groups * blocks, grain, [&](int64_t begin, int64_t end) {
       for (int64_t task = begin; task < end; ++task) {
         const Range rows = rows_of(task / blocks / groups), block = share(columns, blocks, task % blocks, kColumns);

@@ -6,7 +6,7 @@
 
 namespace dk {
 
-// One kernel, which has the code for each of these tiles and takes the quickest.
+// One kernel, which has the code for each of these tiles and takes the fastest.
 template <class First, class... Others>
 class ConvLaunch {
   using Source = typename First::Source;
@@ -46,6 +46,7 @@ class ConvLaunch {
 
   template <class Tile>
   void add(const ConvProblem& problem, const ConvPlan& plan, int index) {
+    using namespace fitted::conv;
     constexpr int kRows = Tile::kRows, kColumns = Tile::kColumns;
     const Device& device = current_device();
     // A masked product leaves room for the kernel after it, which clears the other rows meanwhile.
@@ -66,25 +67,31 @@ class ConvLaunch {
         .columns = kColumns,
         .stages = stages,
         .steps = steps,
-        .most_splits = steps < kMaxSmall / 2 ? most_splits(steps) : 1,
+        .max_splits = steps < kMaxSmall / 2 ? max_splits(steps) : 1,
         .usable = bytes <= room,
         .processors = Divisor(device.processors),
         .resident_blocks = Divisor(std::min(device.processors * per_processor, by_memory)),
         .tile_rows = Divisor(kRows),
         .step_cycles = step_cycles<Tile>(),
-        .start_cycles = (Tile::kCopiesSamples ? 4000 : 8000 / Tile::kBlocksPerProcessor) + kRows * kColumns / 8,
-        .partial_cycles = kRows * kColumns * 3 / 8 / device.processors,
+        .start_cycles = (Tile::kCopiesSamples ? kCopyStart : kGatherStart / Tile::kBlocksPerProcessor) +
+                        kRows * kColumns / kOutputsPerCycle,
+        .partial_cycles = kRows * kColumns * kPartialSumEighths / 8 / device.processors,
         .group_tiles = Divisor(group_tiles),
         .all_tiles = Divisor(group_tiles * problem.groups)};
   }
 
-  // Like the other costs, fitted to an H100: a fixed part, the gathering of the rows and the moving of the weights.
+  // A fixed part, plus gathering the rows, plus moving the weights.
   template <class Tile>
   static constexpr int step_cycles() {
+    using namespace fitted::conv;
     constexpr int kRows = Tile::kRows, kColumns = Tile::kColumns;
-    if (Tile::kCopiesSamples) return 230 + (11 * kRows + 9 * kColumns) / 5 + kRows * kColumns / 128;
-    constexpr int kPerRow = Tile::kBlends ? 8 : 5, kPerColumn = (sizeof(typename Tile::T) == 4 ? 4 : 3) + kRows / 128;
-    return 300 / Tile::kBlocksPerProcessor + kRows * kPerRow + kColumns * kPerColumn;
+    if (Tile::kCopiesSamples)
+      return kCopyStep + (kCopyRowFifths * kRows + kCopyColumnFifths * kColumns) / 5 +
+             kRows * kColumns / kCopySumsPerCycle;
+    constexpr int kPerRow = Tile::kBlends ? kBlendedRow : kPlainRow;
+    constexpr int kPerColumn =
+        (sizeof(typename Tile::T) == 4 ? kFloat32Column : kHalfColumn) + kRows / kRowsPerColumnCycle;
+    return kGatherStep / Tile::kBlocksPerProcessor + kRows * kPerRow + kColumns * kPerColumn;
   }
 };
 

@@ -31,7 +31,7 @@ ConvPlan::ConvPlan(const ConvProblem& problem, Workspace& workspace) : reduction
   weight = list(problem.weight, packs_weight, reduction.group_vectors());
   output_pitch = problem.aligned && problem.group_outputs() % kOctet == 0 ? pixel_pitch(problem.output) : 0;
 
-  if (const int splits = most_splits(reduction.steps); splits > 1) {
+  if (const int splits = max_splits(reduction.steps); splits > 1) {
     const double sums = double(round_up(problem.output_pixels(), kMaxTileRows)) * problem.groups *
                         round_up(problem.group_outputs(), kMaxTileColumns) * splits;
     const auto count = int64_t(std::min<double>(sums, kMaxPartialBytes / sizeof(float)));

@@ -68,7 +68,7 @@ constexpr int64_t kMaxPartialBytes = 20 << 20;
 constexpr int kMinSplitSteps = 3, kMaxSplits = 32;
 constexpr int kMaxTileRows = 128, kMinTileColumns = 64, kMaxTileColumns = 256;
 
-inline int most_splits(int steps) { return std::clamp(steps / kMinSplitSteps, 1, kMaxSplits); }
+inline int max_splits(int steps) { return std::clamp(steps / kMinSplitSteps, 1, kMaxSplits); }
 
 struct Partials {
   int64_t* row_offsets;  // [tile, row] into the output, or -1

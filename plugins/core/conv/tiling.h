@@ -3,6 +3,7 @@
 #pragma once
 
 #include "core/conv/plan.h"
+#include "core/fitted.h"
 
 namespace dk {
 
@@ -16,7 +17,7 @@ struct alignas(16) Schedule {
 struct Tiling {
   int rows, columns;  // of a tile
   int stages;         // of the tiles that arrive by asynchronous copies
-  int steps, most_splits;
+  int steps, max_splits;
   bool usable;
   Divisor processors, resident_blocks, tile_rows;
   int step_cycles, start_cycles;   // of a processor
@@ -27,10 +28,10 @@ struct Tiling {
     const int tiles = tile_rows.quotient(row_count + rows - 1) * all_tiles.value;
     const int left = tiles - resident_blocks.quotient(tiles) * resident_blocks.value;
     const int room = small_quotient(resident_blocks.value, std::max(left, 1));
-    const int split_steps = small_ceil_div(steps, std::min(room, most_splits));
+    const int split_steps = small_ceil_div(steps, std::min(room, max_splits));
     const Schedule split{tiles - left, left, small_ceil_div(steps, std::max(split_steps, 1)), split_steps};
     const bool pays =
-        (left > 0) & (most_splits > 1) & (int64_t{steps - split_steps} * step_cycles > adding_cycles(split));
+        (left > 0) & (max_splits > 1) & (int64_t{steps - split_steps} * step_cycles > adding_cycles(split));
     return pays ? split : Schedule{tiles, 0, 1, steps};
   }
 
@@ -58,7 +59,8 @@ struct Tiling {
 
  private:
   DK_INLINE int adding_cycles(Schedule schedule) const {
-    return 1500 + schedule.splits * (300 + schedule.split_tiles * partial_cycles);
+    using namespace fitted::conv;
+    return kFinish + schedule.splits * (kFinishSplit + schedule.split_tiles * partial_cycles);
   }
 };
 

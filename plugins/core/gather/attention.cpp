@@ -1,5 +1,7 @@
 #include "core/gather/attention.h"
 
+#include <algorithm>
+
 #include "core/gather/cpu.h"
 
 namespace dk {
@@ -44,6 +46,19 @@ void check_attention(const Call& call, int64_t points) {
   check_gather_extent("channels", call.output.shape[2]);
   check_gather_extent("numbers in spatial_shapes", call.inputs[1].size());
   check_gather_extent("points for one query", points * std::max<int64_t>(call.inputs[0].shape[2], 1));
+}
+
+void check_level_table(const int64_t* shapes, const int64_t* starts, int count, int64_t rows) {
+  require(count >= 0 && (shapes || count == 0), "spatial_shapes has a null pointer or a negative level count");
+  require(rows < kMaxPlane, "S must be below ", kMaxPlane, ", but is ", rows);
+  std::vector<int64_t> packed_starts;
+  uint64_t total = 0;  // wraps only for a level that check_levels refuses
+  for (int64_t level = 0; level < count; ++level) {
+    packed_starts.push_back(int64_t(total));
+    total += uint64_t(shapes[2 * level]) * uint64_t(shapes[2 * level + 1]);
+  }
+  if (rows < 0) rows = std::clamp<int64_t>(int64_t(total), 0, kMaxPlane - 1);
+  check_levels({shapes, starts ? starts : packed_starts.data(), count}, int(rows));
 }
 
 void attention_cpu(const Attention& attention, const dk_thread_pool& pool) {

@@ -1,3 +1,4 @@
+#include "core/fitted.h"
 #include "core/gather/attention.cuh"
 #include "core/gather/kernel.cuh"
 
@@ -43,7 +44,7 @@ void attention_cuda(const Attention& attention, const Launch& launch) {
   const DeviceGeometry geometry{{frames, ends.empty(), level_points, {ends, 0}, many_ends}, encoder};
   // Staging takes some microseconds before its first sample.
   const int64_t output_bytes = problem.images * problem.image_bytes;
-  const bool is_worth_staging = output_bytes / current_device().processors >= 22 << 10;
+  const bool is_worth_staging = output_bytes / current_device().processors >= fitted::attention::kMinStagedBytes;
   if (encoder && asks_for_staging(launch, is_worth_staging) && try_staged_attention(problem, geometry, launch.stream))
     return;
   (geometry.has_runs(problem, 8) ? gather_cuda<kAttentionRun, DeviceGeometry>

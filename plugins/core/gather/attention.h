@@ -10,6 +10,8 @@ struct LevelTable {
   Indices shapes, starts;
   int count;
 
+  LevelTable(const int64_t* spatial_shapes, const int64_t* level_start_index, int level_count)
+      : shapes(spatial_shapes), starts(level_start_index), count(level_count) {}
   explicit LevelTable(const Call& call)
       : shapes(call.inputs[1]), starts(call.inputs[2]), count(int(call.inputs[1].shape[0])) {}
 
@@ -104,6 +106,8 @@ struct Attention {
 
 std::vector<dk_input> attention_inputs(std::vector<dk_input> point_inputs);
 void check_attention(const Call& call, int64_t points);
+// See dk_check_level_table.
+void check_level_table(const int64_t* shapes, const int64_t* starts, int count, int64_t rows);
 void attention_cpu(const Attention& attention, const dk_thread_pool& pool);
 void attention_cuda(const Attention& attention, const Launch& launch);
 size_t attention_workspace_size(const Attention& attention);

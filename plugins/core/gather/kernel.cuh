@@ -136,13 +136,13 @@ void launch_gather(const GatherProblem& problem, const Geometry& geometry, const
   const int slabs = ceil_div(teams, 1 << slab_teams_log2), query_lanes = kLanes << slab_teams_log2;
 
   // Large tiles share more samples. They are sized so that their last wave fills the GPU too.
-  constexpr int kMostPasses[kTileTactics] = {1, 3, 8};
+  constexpr int kMaxPasses[kTileTactics] = {1, 3, 8};
   const int64_t rows = problem.images * problem.queries, wave_blocks = current_device().processors * kGatherBlocks;
   const int64_t all_passes = ceil_div(rows * slabs * query_lanes, wave_blocks * kGatherThreads);
   const int by_rule = geometry.queries_are_pixels && all_passes > 1 ? 2 : 1;
-  const int most_passes = kMostPasses[(launch.tactic && launch.tactic <= kTileTactics ? launch.tactic : by_rule) - 1];
-  const int64_t tiles = std::max<int64_t>(ceil_div(all_passes, most_passes) * wave_blocks / slabs, 1);
-  const int tile = int(std::min<int64_t>(ceil_div(rows, tiles), kGatherThreads / query_lanes * most_passes));
+  const int max_passes = kMaxPasses[(launch.tactic && launch.tactic <= kTileTactics ? launch.tactic : by_rule) - 1];
+  const int64_t tiles = std::max<int64_t>(ceil_div(all_passes, max_passes) * wave_blocks / slabs, 1);
+  const int tile = int(std::min<int64_t>(ceil_div(rows, tiles), kGatherThreads / query_lanes * max_passes));
   const int threads = std::min(kGatherThreads, round_up(tile * query_lanes, 32));
   const int team_bytes =
       kListsTaps<kLanes, kRun> ? TapList<T, kVector>::bytes(std::min(problem.points, kLanes * kRun)) : 0;

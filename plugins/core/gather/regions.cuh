@@ -8,6 +8,7 @@
 #include <cub/warp/warp_scan.cuh>
 
 #include "core/divisor.h"
+#include "core/fitted.h"
 #include "core/gather/attention.h"
 #include "core/gather/staged_sums.cuh"
 
@@ -15,7 +16,7 @@ namespace dk {
 
 constexpr int kMaxStagedLevels = 8, kMinRegionSide = 4;
 constexpr int kRegionMargin = 8;  // pixels of each level, on each side
-constexpr int kLeastRingPixels = (2 * kMinRegionSide + 2 * kRegionMargin) * (kMinRegionSide + 2 * kRegionMargin);
+constexpr int kMinRingPixels = (2 * kMinRegionSide + 2 * kRegionMargin) * (kMinRegionSide + 2 * kRegionMargin);
 
 struct RingWindow : StagedWindow {
   unsigned ring_bytes, corner_byte;  // the latter within the ring
@@ -84,9 +85,9 @@ class Regions {
  public:
   Regions() = default;
 
-  // The whole block calls this, with a valid table. Each thread tries one size of region. `crews` share out `copies` of
-  // the image.
-  __device__ __forceinline__ Regions(const LevelPlanes& planes, int ring_pixels, int copies, int crews,
+  // The whole block calls this, with a valid table. Each thread tries one size of region. `block_groups` share out
+  // `copies` of the image.
+  __device__ __forceinline__ Regions(const LevelPlanes& planes, int ring_pixels, int copies, int block_groups,
                                      unsigned& best) {
     Pair largest{};
 #pragma unroll 1
@@ -109,15 +110,15 @@ class Regions {
       new_pixels += float(plane.h) * columns;
     }
     const auto rounded_up = [](float whole, float by) { return ceilf(__fdividef(whole - 0.5f, by)); };
-    const float run = rounded_up(float(count()) * copies, crews), strip = grid_.h, strips = rounded_up(run, strip);
+    const float run = rounded_up(float(count()) * copies, block_groups), strip = grid_.h,
+                strips = rounded_up(run, strip);
     const bool runs_align = strips * strip == run || rounded_up(strip, run) * run == strip;
-    // In the time that one query takes, fitted to an H100.
-    constexpr float kPixelCost = 1.f / 40, kRegionCost = 60, kStripCost = 140;
+    using namespace fitted::attention;
     const float each = __fdividef(queries + new_pixels * grid_.w * kPixelCost, count()) + kRegionCost;
     const float cost = run * each + (strips + !runs_align) * kStripCost;
     const unsigned key = staged <= ring_pixels ? __float_as_uint(cost) / kChoices * kChoices + threadIdx.x : ~0u;
-    const unsigned least = __reduce_min_sync(~0u, key);
-    if (key == least) atomicMin(&best, key);
+    const unsigned min_key = __reduce_min_sync(~0u, key);
+    if (key == min_key) atomicMin(&best, key);
     __syncthreads();
     choose(best % kChoices);
     shares_ = {__drcp_rn(grid_.w), __drcp_rn(grid_.h)};
@@ -169,7 +170,7 @@ class Regions {
   }
 
  private:
-  Pair side_, grid_;  // a region's most pixels in one level, and the regions in an image
+  Pair side_, grid_;  // a region's max pixels in one level, and the regions in an image
   double2 shares_;
 
   __device__ __forceinline__ static int with_margins(int pixels, int extent) {

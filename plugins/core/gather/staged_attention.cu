@@ -18,9 +18,9 @@ constexpr int kThreads = 640, kWarps = kThreads / 32, kPassQueries = 32 / kSlice
 struct StagedPlan {
   int ring_pixels;  // in all the levels
   Divisor group_slices;
-  // A crew's blocks take neighbouring slices of the same regions, so that they share what they read in L2.
-  Divisor crew, image_crews;
-  int position_bytes, weight_bytes;  // that a crew reads of a query; none of the latter if they lie among the former
+  // The blocks of a block group take neighbouring slices of the same regions, so that they share what they read in L2.
+  Divisor blocks_per_group, image_block_groups;
+  int position_bytes, weight_bytes;  // that a block group reads of a query; packed weights count as positions
 };
 
 // A warp copies whole rows.
@@ -49,14 +49,15 @@ __device__ __forceinline__ void stage_rows(char* memory, const RegionLevel* leve
   }
 }
 
-// Asks L2 for the numbers of a query that the block's crew will read. Each block takes its share of the cache lines.
+// Asks L2 for the numbers of a query that this block group will read. Each block takes its share of the cache lines.
 __device__ __forceinline__ void prefetch_points(const GatherProblem& problem, const StagedPlan& plan, unsigned query,
                                                 int slice) {
   constexpr int kLine = 128;
-  const int first_slice = plan.crew.quotient(slice) * plan.crew.value, group = plan.group_slices.quotient(first_slice);
+  const int first_slice = plan.blocks_per_group.quotient(slice) * plan.blocks_per_group.value,
+            group = plan.group_slices.quotient(first_slice);
 #pragma unroll 1
   for (int byte = (slice - first_slice) * kLine; byte < plan.position_bytes + plan.weight_bytes;
-       byte += plan.crew.value * kLine)
+       byte += plan.blocks_per_group.value * kLine)
     prefetch_line(byte < plan.position_bytes ? problem.positions.address(query, group) + byte
                                              : problem.weights.address(query, group) + byte - plan.position_bytes);
 }
@@ -90,11 +91,12 @@ struct Steps {
       if (threadIdx.x % 32 == 0) region.image = -1, region.slides = false;
       return;
     }
-    // A crew trades slices at each strip, since some heads' numbers lie across more cache lines than others'.
-    int image, crew, unused, member;
-    plan.image_crews(image, crew, copy);
-    plan.crew(unused, member, blockIdx.x + regions.strip_of(item));
-    if (threadIdx.x % 32 == 0) region.image = image, region.slice = crew * plan.crew.value + member;
+    // A block group rotates its slices at each strip, since some heads' numbers lie across more cache lines than
+    // others'.
+    int image, block_group, unused, member;
+    plan.image_block_groups(image, block_group, copy);
+    plan.blocks_per_group(unused, member, blockIdx.x + regions.strip_of(item));
+    if (threadIdx.x % 32 == 0) region.image = image, region.slice = block_group * plan.blocks_per_group.value + member;
     regions.describe(item - copy * regions.count(), image * problem.queries, tables.planes,
                      step ? &region_of(step - 1) : nullptr, region);
   }
@@ -173,11 +175,12 @@ __global__ void __launch_bounds__(kThreads, 1)
       static_cast<T*>(problem.output)[i] = T(NAN);
     return;
   }
-  const int copies = int(problem.images) * plan.image_crews.value, crews = plan.crew.quotient(gridDim.x);
-  const Regions regions(tables.planes, plan.ring_pixels, copies, crews, tables.best_choice);
+  const int copies = int(problem.images) * plan.image_block_groups.value,
+            block_groups = plan.blocks_per_group.quotient(gridDim.x);
+  const Regions regions(tables.planes, plan.ring_pixels, copies, block_groups, tables.best_choice);
   if (threadIdx.x == kThreads - 1) {  // its warp describes the first step
-    const unsigned items = regions.count() * copies, run = ceil_div(items, crews);
-    const unsigned first = plan.crew.quotient(blockIdx.x) * run;
+    const unsigned items = regions.count() * copies, run = ceil_div(items, block_groups);
+    const unsigned first = plan.blocks_per_group.quotient(blockIdx.x) * run;
     tables.regions = regions, tables.first_item = first, tables.end_item = min(first + run, items);
   }
   __syncwarp();
@@ -195,21 +198,20 @@ bool try_staged_attention(const GatherProblem& problem, const AttentionGeometry&
   const int shared_bytes = device.shared_bytes - sizeof(Tables), ring_pixels = shared_bytes / kSliceBytes;
   // Each level's smallest ring must fit, and one more to make regions that are worth their margins.
   if (!problem.aligned || group_bytes % kSliceBytes || problem.pixels == 0 || problem.pixels > kMaxStagedSide ||
-      problem.points == 0 || levels > kMaxStagedLevels || (levels + 1) * kLeastRingPixels > ring_pixels ||
+      problem.points == 0 || levels > kMaxStagedLevels || (levels + 1) * kMinRingPixels > ring_pixels ||
       problem.images * problem.image_bytes / kSliceBytes > INT32_MAX)
     return false;
 
   const int group_slices = group_bytes / kSliceBytes, slices = problem.groups * group_slices;
-  const int crew = std::gcd(slices, device.processors), crew_groups = std::max(crew / group_slices, 1);
-  const auto crew_bytes = [&](const PointArray& array) {
-    return int(std::min(crew_groups * array.group_bytes, 4096u));
-  };
+  const int blocks_per_group = std::gcd(slices, device.processors),
+            heads_read = std::max(blocks_per_group / group_slices, 1);
+  const auto bytes_read = [&](const PointArray& array) { return int(std::min(heads_read * array.group_bytes, 4096u)); };
   const StagedPlan plan{ring_pixels,
                         Divisor(group_slices),
-                        Divisor(crew),
-                        Divisor(slices / crew),
-                        crew_bytes(problem.positions),
-                        problem.is_packed ? 0 : crew_bytes(problem.weights)};
+                        Divisor(blocks_per_group),
+                        Divisor(slices / blocks_per_group),
+                        bytes_read(problem.positions),
+                        problem.is_packed ? 0 : bytes_read(problem.weights)};
   // Runs are read with fewer loads, which is worth one idle lane.
   const int runs = problem.points / kAttentionRun;
   const bool uses_runs = geometry.has_runs(problem, 16) && (runs == kSliceVectors || runs == kSliceVectors - 1);

@@ -4,6 +4,7 @@
 #include <numeric>
 #include <optional>
 
+#include "core/fitted.h"
 #include "core/launch.cuh"
 #include "ops/dcnv4/staged_kernel.cuh"
 
@@ -30,23 +31,25 @@ int fitting_blocks(const StagedPlan& plan) {
   return std::min(current_device().blocks_that_fit(plan.shared_bytes()), kStagedBlocks);
 }
 
-// Fitted to an H100. Blocks are bound by the work of all that are resident, or by their own latency, and the first and
+// Blocks are bound by the work of all that are resident, or by their own latency, and the first and
 // the last run nearly alone. A narrow window sends more points to global memory.
 double staged_cycles(const StagedPlan& plan, int64_t blocks, bool is_narrow) {
+  using namespace fitted::dcnv4;
   const int64_t per_processor = ceil_div(blocks, current_device().processors);
   const double resident = std::min<int64_t>(fitting_blocks(plan), per_processor);
   if (resident == 0 || blocks > INT32_MAX) return INFINITY;
   const int passes = ceil_div(plan.tile.h * plan.tile.w, 8);
-  const double work = passes * plan.rounds * (is_narrow ? 208 : 200) + 0.5 * plan.window.h * plan.window.w + 300;
-  const double latency = ceil_div(passes, kStagedThreads / 32) * plan.rounds * 1200 + 2500;
-  return per_processor / resident * std::hypot(resident * work, latency) + 1.5 * latency;
+  const double work = passes * plan.rounds * (is_narrow ? kNarrowRound : kWideRound) +
+                      kWindowPixel * plan.window.h * plan.window.w + kBlockWork;
+  const double latency = ceil_div(passes, kStagedThreads / 32) * plan.rounds * kRoundLatency + kBlockLatency;
+  return per_processor / resident * std::hypot(resident * work, latency) + kEndLatencies * latency;
 }
 
 std::optional<StagedPlan> search_tiles(StagedPlan plan, const DCNv4Geometry& geometry, Reaches reaches,
                                        int64_t planes) {
   const Pair output = geometry.output, stride = geometry.window.stride;
-  const auto even = [](int extent, int most) { return ceil_div(extent, ceil_div(extent, most)); };
-  double least = INFINITY;
+  const auto even = [](int extent, int limit) { return ceil_div(extent, ceil_div(extent, limit)); };
+  double min_cycles = INFINITY;
   std::optional<StagedPlan> best;
   for (int widest : {8, 14, 16, 28})
     for (int tallest : {4, 6, 8, 14})
@@ -56,25 +59,27 @@ std::optional<StagedPlan> search_tiles(StagedPlan plan, const DCNv4Geometry& geo
         const int64_t rows = std::min<int64_t>((tile.h - 1) * stride.h + 2 * reach.h + 1, geometry.input.h + 2);
         const int64_t columns =
             round_up(std::min<int64_t>((tile.w - 1) * stride.w + 2 * reach.w + 1, geometry.input.w + 2), 2);
-        const bool stages_more_than_it_reads = rows * columns > round_up(tile.h * tile.w, 8) * plan.rounds * 22;
+        const bool stages_more_than_it_reads =
+            rows * columns > round_up(tile.h * tile.w, 8) * plan.rounds * fitted::dcnv4::kMaxWindowPixelsPerRound;
         if (std::max(rows, columns) > BoxCopy::kMaxSide || stages_more_than_it_reads) continue;
         plan.window = {int(rows), int(columns)};
         const int64_t blocks = planes * ceil_div(output.h, tile.h) * ceil_div(output.w, tile.w);
-        if (const double cycles = staged_cycles(plan, blocks, is_narrow); cycles < least) least = cycles, best = plan;
+        if (const double cycles = staged_cycles(plan, blocks, is_narrow); cycles < min_cycles)
+          min_cycles = cycles, best = plan;
       }
   return best;
 }
 
-// The search takes as long as a launch, so each thread remembers its results.
+// The search takes as long as a launch, so each thread caches its results.
 std::optional<StagedPlan> choose_tile(const StagedPlan& plan, const DCNv4Geometry& geometry, int64_t planes) {
-  constexpr size_t kMostRemembered = 1024;
-  thread_local std::map<std::array<int64_t, 14>, std::optional<StagedPlan>> remembered;
-  if (remembered.size() >= kMostRemembered) remembered.clear();
+  constexpr size_t kMaxCached = 1024;
+  thread_local std::map<std::array<int64_t, 14>, std::optional<StagedPlan>> cache;
+  if (cache.size() >= kMaxCached) cache.clear();
   const Pair input = geometry.input, output = geometry.output, stride = geometry.window.stride;
   const Reaches reaches(geometry);
-  const auto [entry, is_new] = remembered.try_emplace(
-      {input.h, input.w, output.h, output.w, stride.h, stride.w, reaches.narrow.h, reaches.narrow.w, reaches.wide.h,
-       reaches.wide.w, plan.point_bytes, plan.rounds, planes, intptr_t(&current_device())});
+  const auto [entry, is_new] = cache.try_emplace({input.h, input.w, output.h, output.w, stride.h, stride.w,
+                                                  reaches.narrow.h, reaches.narrow.w, reaches.wide.h, reaches.wide.w,
+                                                  plan.point_bytes, plan.rounds, planes, intptr_t(&current_device())});
   if (is_new) entry->second = search_tiles(plan, geometry, reaches, planes);
   return entry->second;
 }
@@ -111,7 +116,7 @@ bool try_staged_dcnv4(const GatherProblem& problem, const DCNv4Geometry& geometr
   const Device& device = current_device();
   plan.processors = Divisor(device.processors);
   plan.first_blocks = device.runs_hopper_code ? device.processors * fitting_blocks(plan) : 0;
-  plan.turn_cycles = plan.staged_bytes() / 25;  // at about the rate at which a processor receives them
+  plan.turn_cycles = plan.staged_bytes() / fitted::dcnv4::kBytesPerCycle;
   plan.tiles_across = Divisor(ceil_div(geometry.output.w, plan.tile.w));
   plan.tiles_down = Divisor(ceil_div(geometry.output.h, plan.tile.h));
   plan.tile_width = Divisor(plan.tile.w);

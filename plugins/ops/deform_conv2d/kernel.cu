@@ -21,7 +21,7 @@ struct EveryPixel : DeformSource {
 
 // Each tile has a kernel of its own, with the registers that suit it.
 template <class... Tiles>
-void launch_quickest(const ConvProblem& problem, const ConvPlan& plan, const EveryPixel& source, const Launch& launch) {
+void launch_fastest(const ConvProblem& problem, const ConvPlan& plan, const EveryPixel& source, const Launch& launch) {
   static_assert(sizeof...(Tiles) == kConvTactics);
   const std::tuple launches{ConvLaunch<Tiles>(problem, plan)...};
   const int64_t cycles[] = {std::get<ConvLaunch<Tiles>>(launches).cycles(problem.output_pixels())...};
@@ -48,7 +48,7 @@ void deform_conv_cuda(const Call& call, const Launch& launch) {
     pack_operands(part, plan, launch);
     with_float_type(part.x.dtype, [&](auto type) {
       using T = typename decltype(type)::type;
-      launch_quickest<Tile<T, 128, 64>, Tile<T, 128, 128>, Tile<T, 128, 256>, Tile<T, 64, 128>, Tile<T, 64, 256>>(
+      launch_fastest<Tile<T, 128, 64>, Tile<T, 128, 128>, Tile<T, 128, 256>, Tile<T, 64, 128>, Tile<T, 64, 256>>(
           part, plan, EveryPixel{source}, launch);
     });
   });

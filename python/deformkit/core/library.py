@@ -6,7 +6,7 @@ from importlib.resources import files
 
 from deformkit.core.errors import InputError, MachineError
 
-MAX_RANK = 5
+MAX_RANK, MAX_INPUTS = 5, 8
 ALIGNMENT = 16
 OPTIONAL, STRIDED, CHANNELS_LAST = 1, 2, 4
 _BAD_INPUT = 1
@@ -14,6 +14,10 @@ _BAD_INPUT = 1
 
 class CTensor(Structure):
     _fields_ = (("dtype", c_int32), ("rank", c_int32), ("shape", c_int64 * MAX_RANK), ("strides", c_int64 * MAX_RANK))
+
+
+class CElementType(Structure):
+    _fields_ = (("name", c_char_p), ("dtype", c_int32), ("size", c_int32), ("kind", c_int32))
 
 
 class CInput(Structure):
@@ -66,16 +70,19 @@ except OSError as error:
 _CALL = (c_void_p, c_void_p, c_int32, c_void_p)  # kernel, inputs, input count, output
 native.dk_last_error.restype = c_char_p
 native.dk_operator_at.restype = POINTER(COperator)
+native.dk_element_type_at.restype = POINTER(CElementType)
 native.dk_kernel_create.argtypes = (c_char_p, POINTER(CField), c_int32, POINTER(c_void_p))
 native.dk_kernel_destroy.argtypes = (c_void_p,)
 native.dk_kernel_destroy.restype = None
 native.dk_check.argtypes = _CALL
+native.dk_check_level_table.argtypes = (c_void_p, c_void_p, c_int32, c_int64)
 native.dk_workspace_size.argtypes = (*_CALL, c_int32, POINTER(c_size_t))
 # dk_run_cuda has none, because they would convert the same arguments at each launch. BoundKernel does that once.
 native.dk_run_cpu_with_constants.argtypes = (*_CALL, c_void_p, POINTER(CThreadPool), c_void_p)
 native.dk_constants_create.argtypes = (c_uint32, POINTER(c_void_p))
 native.dk_constants_destroy.argtypes = (c_void_p,)
 native.dk_constants_destroy.restype = None
+native.dk_trt_plugin_destroy.restype = None
 
 
 def raise_on_failure(status: int) -> None:

@@ -1,4 +1,4 @@
-"""The native adapters. The build makes TensorRT's only where it finds its headers."""
+"""The libraries beside libdeformkit.so. The build makes TensorRT's adapter only where it finds its headers."""
 
 import ctypes
 import os
@@ -50,5 +50,7 @@ TENSORRT = NativeLibrary("libdeformkit_trt.so", _TENSORRT_REMEDY)
 TENSORRT_REGISTER = NativeLibrary("libdeformkit_trt_register.so", _TENSORRT_REMEDY)
 # Lets Python call the native plugins with no engine around them.
 TENSORRT_HOST = NativeLibrary("libdeformkit_trt_host.so", _TENSORRT_REMEDY)
+# Makes libtensorrt_rtx.so.1 loadable as libtensorrt_rtx.so. cmake/RtxAlias.cmake says why.
+RTX_ALIAS = NativeLibrary("deformkit_rtx_alias.so")
 # For RegisterCustomOpsLibrary, and Triton's op_library_filename.
 ONNXRUNTIME = NativeLibrary("libdeformkit_ort.so")

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 
-import numpy as np
 import onnx_ir as ir
 
 from deformkit.core.errors import InputError
@@ -10,27 +9,11 @@ from deformkit.core.shapes import Profile, format_shapes, shapes_at
 from deformkit.graph.constants import evaluate
 from deformkit.graph.model_file import ModelFile
 from deformkit.graph.queries import extents, infer_shapes, inputs_of, values
-from deformkit.kernel import Kernel
-from deformkit.runtimes.numpy_kernels import run_kernel
-
-_LARGEST_S = 2**30 - 1
-
-
-def check_level_table(rows: int | None, shapes: np.ndarray, starts: np.ndarray | None) -> None:
-    """`rows` is value's S. It and `starts` are None where they are unknown, and are then taken to suit `shapes`."""
-    areas = shapes.prod(-1, np.int64)
-    rows = int(np.clip(areas.sum(), 0, _LARGEST_S)) if rows is None else rows
-    starts = areas.cumsum() - areas if starts is None else starts
-    # The CPU kernel has the rule and the message. With no points to sample, it reads nothing but the table.
-    value, points = np.empty((1, rows, 1, 1), np.float16), np.empty((1, 1, 1, 0), np.float16)
-    try:
-        run_kernel(Kernel("FlashDeformAttn", {}), [value, shapes.copy(), starts.copy(), points], 1)
-    except InputError as error:
-        raise InputError(str(error).partition(": ")[2]) from None
+from deformkit.kernel import check_level_table
 
 
 def check_level_tables(source: ModelFile, profiles: Sequence[Profile]) -> None:
-    """A dynamic S is worked out at each profile's minimum and maximum, where ONNX's shape inference can do that."""
+    """A dynamic S is worked out at each profile's min and max shapes, where ONNX's shape inference can do that."""
     tables = []
     for custom in source.custom_nodes:
         if any(item.name == "spatial_shapes" for item in custom.kernel.operator.inputs):

@@ -24,7 +24,7 @@ from deformkit.operators import OPERATORS  # noqa: E402
 from deformkit.runtimes.numpy_kernels import specs_of  # noqa: E402
 from deformkit.runtimes.tensorrt import callback_errors  # noqa: E402
 from deformkit.runtimes.tensorrt.callback_errors import Watch  # noqa: E402
-from deformkit.runtimes.tensorrt.fields import Fields, serialized_fields  # noqa: E402
+from deformkit.runtimes.tensorrt.fields import Fields  # noqa: E402
 from deformkit.runtimes.tensorrt.plugin import Creator, creator_of  # noqa: E402
 from deformkit.runtimes.tensorrt.plugin_host import PluginHost, describe  # noqa: E402
 
@@ -83,7 +83,7 @@ def test_the_stored_format():
 @pytest.mark.parametrize("case", [*BASIC_CASES, CASES_BY_ID["msda-per_level"]], ids=case_id)
 def test_attributes_survive_serialization(case):
     host, _ = host_of(case)
-    expected = serialized_fields(host.kernel)
+    expected = Fields(host.kernel.operator, {"format_version": 1, **host.kernel.attributes})
     fields = [(field.name, field.type, *field.data.tolist()) for field in expected.collection]
     assert stored(host.plugin.attach_to_context(None)) == fields
 
@@ -98,6 +98,7 @@ def test_each_adapter_creates_a_plugin_from_the_others_fields(case, adapter, mon
     loaded = creator_of(case.op_type).create_plugin("layer", built.get_fields_to_serialize(), trt.TensorRTPhase.RUNTIME)
     assert type(loaded) is not type(built)
     assert stored(loaded) == stored(built)
+    assert loaded.timing_cache_id == built.timing_cache_id
     assert len(stored(loaded)) == 1 + len(OPERATORS[case.op_type].attributes)
 
 
@@ -111,8 +112,8 @@ def test_timing_cache_ids_differ_with_the_attributes_only():
 @pytest.mark.parametrize("case", BASIC_CASES, ids=case_id)
 def test_only_tactics_that_can_be_timed_on_made_up_data_are_offered(case):
     host, _ = host_of(case)
-    configurations = {"DeformConv2d": 5, "DCNv4": 4}.get(case.op_type)
-    offered = list(range(1, configurations + 2)) if configurations else []  # the last is the kernel's own rule
+    counts = {"DeformConv2d": 6, "DCNv4": 5, "MaskedConv2d": 0, "MSDeformAttn": 0, "FlashDeformAttn": 0}
+    offered = list(range(1, 1 + counts.get(case.op_type, host.kernel.timed_tactic_count)))
     assert host.plugin.get_valid_tactics() == offered
     assert host.plugin.timing_cache_id.endswith(f" tactics={len(offered)}")
     assert set(host.tactics) >= {0, *offered}
@@ -213,7 +214,7 @@ def test_types_follow_the_table():
     assert accepted == {(1, trt.DataType.HALF), (1, trt.DataType.FLOAT), (2, trt.DataType.HALF)}
 
 
-def test_the_workspace_is_that_of_the_profiles_maximum():
+def test_the_workspace_is_that_of_the_profiles_max_shapes():
     host, specs = host_of(CASES_BY_ID["deform_conv-basic"])
     tensors = [describe(spec) for spec in (*specs, host.kernel.check(specs))]
     for tensor in (tensors[0], tensors[1], tensors[4], tensors[5]):

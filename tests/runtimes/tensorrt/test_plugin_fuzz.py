@@ -1,6 +1,7 @@
 """Seeded damage to plugin fields. Each adapter either refuses them by name, or makes a plugin that keeps them."""
 
 import random
+from ctypes import POINTER, c_char
 
 import numpy as np
 import pytest
@@ -16,8 +17,9 @@ from model_files import import_tensorrt
 trt = import_tensorrt()
 
 from deformkit.runtimes.tensorrt import native_plugin  # noqa: E402
-from deformkit.runtimes.tensorrt.fields import serialized_fields  # noqa: E402
+from deformkit.runtimes.tensorrt.fields import Fields  # noqa: E402
 from deformkit.runtimes.tensorrt.plugin import Creator  # noqa: E402
+from deformkit.runtimes.tensorrt.rules import CTrtField  # noqa: E402
 
 ROUNDS = 4000
 TYPES = {
@@ -30,7 +32,8 @@ NAMES = (b"", b"\xff\xfe", b"%s%n", "é".encode(), b"x" * 5000, b"x_channels_las
 def damaged(draw):
     """An operator, a phase, and fields as [name, type, length, bytes]. A field has as many bytes as it says."""
     case, phase = draw.choice(BASIC_CASES), draw.choice([trt.TensorRTPhase.BUILD, trt.TensorRTPhase.RUNTIME])
-    stored = serialized_fields(Kernel(case.op_type, case.attributes))
+    kernel = Kernel(case.op_type, case.attributes)
+    stored = Fields(kernel.operator, {"format_version": 1, **kernel.attributes})
     fields = [[field.name.encode(), field.type, field.size, field.data.tobytes()] for field in stored.collection]
     fields = fields[phase == trt.TensorRTPhase.BUILD :]
     for _ in range(draw.choice([1, 1, 1, 2, 4])):
@@ -73,21 +76,21 @@ def create_natively(op_type, phase, fields):
     """Each field's data is unaligned, as in an engine, and ends where its allocation does, for ASan to see."""
     buffers = [np.frombuffer(b"\0" + (data or b""), np.uint8).copy() for *_, data in fields]
     made = [
-        native_plugin._Field(name, None if data is None else buffer.ctypes.data + 1, int(kind), length)
+        CTrtField(name, None if data is None else buffer[1:].ctypes.data_as(POINTER(c_char)), int(kind), length)
         for (name, kind, length, data), buffer in zip(fields, buffers, strict=True)
     ]
-    array = (native_plugin._Field * len(made))(*made)
+    array = (CTrtField * len(made))(*made)
     handle = native_plugin._call("create", op_type.encode(), array, len(made), int(phase))
     return native_plugin.NativePlugin(op_type, handle)
 
 
 def outcome(create, op_type, phase, fields):
-    """The fields that the plugin would store, or None if it is refused."""
+    """The fields that the plugin would store, or why it is refused."""
     try:
         plugin = create(op_type, phase, fields)
     except InputError as error:
         assert str(error).startswith(f"{op_type}: ")
-        return None
+        return str(error)
     return {field.name.encode(): field.data.tolist() for field in plugin.get_fields_to_serialize()}
 
 
@@ -95,7 +98,7 @@ def test_python_plugin_refuses_or_keeps_every_number():
     accepted = 0
     for seed in range(ROUNDS):
         op_type, phase, fields = damaged(random.Random(seed))
-        if (stored := outcome(create_in_python, op_type, phase, fields)) is not None:
+        if isinstance(stored := outcome(create_in_python, op_type, phase, fields), dict):
             accepted += 1
             for name, kind, length, data in fields:
                 if length > 0:

@@ -1,25 +1,13 @@
-"""A plugin's attributes as TensorRT fields.
+"""Make TensorRT's PluginFields, whose memory Python has to keep alive."""
 
-The ONNX parser passes one field for each attribute. An engine stores the same fields, with the defaults filled in,
-after `format_version`. Integers are int32 and floats are float32. This is a stored format: a later release may add
-attributes that have defaults, and must raise FORMAT_VERSION for any other change.
-"""
-
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from deformkit.core.errors import InputError
-from deformkit.kernel import Kernel
 from deformkit.operators import Operator
 from deformkit.runtimes.tensorrt.sdk import trt
-
-FORMAT_VERSION = 1
-VERSION_FIELD = "format_version"
-_INTEGER_TYPES = (trt.PluginFieldType.INT32, trt.PluginFieldType.INT64)
-_FLOAT_TYPES = (trt.PluginFieldType.FLOAT32, trt.PluginFieldType.FLOAT64)
 
 
 def make_field(name: str, values: np.ndarray) -> Any:
@@ -41,36 +29,3 @@ class Fields:
             for name, value in values.items()
         ]
         self.collection = trt.PluginFieldCollection(self._fields)
-
-
-def serialized_fields(kernel: Kernel) -> Fields:
-    return Fields(kernel.operator, {VERSION_FIELD: FORMAT_VERSION, **kernel.attributes})
-
-
-def _has_name(field: Any) -> bool:
-    try:
-        return bool(field.name)
-    except UnicodeDecodeError:
-        return False
-
-
-def kernel_from_fields(operator: Operator, fields: Iterable[Any], serialized: bool) -> Kernel:
-    floats = {attribute.name for attribute in operator.attributes if attribute.is_float}
-    values: dict[str, Any] = {}
-    for number, field in enumerate(fields):
-        if field.size <= 0:  # some parsers pass an attribute that the node leaves out as an empty field
-            continue
-        if not _has_name(field):
-            raise InputError(f"{operator.name}: field number {number} has no name")
-        types = _FLOAT_TYPES if field.name in floats else _INTEGER_TYPES
-        if field.type not in types:
-            raise InputError(f"{operator.name}: field {field.name} must be {types[0].name}, but is {field.type.name}")
-        if field.name in values:
-            raise InputError(f"{operator.name}: field {field.name} is given twice")
-        values[field.name] = field.data.tolist()
-    if serialized and (version := values.pop(VERSION_FIELD, None)) != [FORMAT_VERSION]:
-        raise InputError(
-            f"{operator.name}: field {VERSION_FIELD} must be {FORMAT_VERSION}, but is {version or 'missing'}. "
-            "Upgrade deformkit, or build the engine again"
-        )
-    return Kernel(operator.name, values)

@@ -3,32 +3,19 @@
 import ctypes
 import weakref
 from collections.abc import Iterable, Sequence
-from ctypes import POINTER, Structure, c_bool, c_char_p, c_int32, c_int64, c_size_t, c_void_p
+from ctypes import POINTER, c_bool, c_char_p, c_int32, c_size_t, c_void_p
 from functools import cache
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from deformkit.core import native_libraries
 from deformkit.core.errors import InputError, MachineError
 from deformkit.runtimes.tensorrt import callback_errors
 from deformkit.runtimes.tensorrt.fields import make_field
+from deformkit.runtimes.tensorrt.rules import CTrtField, CTrtTensor, convert_fields, convert_tensors
 from deformkit.runtimes.tensorrt.sdk import trt
 
 _BAD_INPUT = 1
-_MAX_DIMS = 8
-
-
-class _Field(Structure):
-    _fields_ = (("name", c_char_p), ("data", c_void_p), ("type", c_int32), ("length", c_int32))
-
-
-class _Tensor(Structure):
-    _fields_ = (
-        *((name, c_int32) for name in ("type", "format", "rank")),
-        *((name, c_int64 * _MAX_DIMS) for name in ("dims", "min", "max")),
-    )
 
 
 @ctypes.CFUNCTYPE(c_bool, c_int32, c_char_p)
@@ -50,9 +37,9 @@ def _host() -> ctypes.CDLL:
     """plugins/tensorrt/host.cpp"""
     plugin_library()
     host = native_libraries.TENSORRT_HOST.load()
-    tensors = (c_void_p, POINTER(_Tensor), c_int32)
+    tensors = (c_void_p, POINTER(CTrtTensor), c_int32)
     for name, result, arguments in (
-        ("create", c_void_p, (c_char_p, POINTER(_Field), c_int32, c_int32)),
+        ("create", c_void_p, (c_char_p, POINTER(CTrtField), c_int32, c_int32)),
         ("destroy", None, (c_void_p,)),
         ("timing_cache_id", c_char_p, (c_void_p,)),
         ("supports", c_int32, (*tensors, c_int32)),
@@ -60,7 +47,7 @@ def _host() -> ctypes.CDLL:
         ("workspace_size", c_size_t, tensors),
         ("tactic_count", c_int32, (c_void_p,)),
         ("tactics", c_int32, (c_void_p, POINTER(c_int32), c_int32)),
-        ("serialized_field", c_int32, (c_void_p, c_int32, POINTER(_Field))),
+        ("serialized_field", c_int32, (c_void_p, c_int32, POINTER(CTrtField))),
         ("attach", c_void_p, (c_void_p,)),
         ("set_tactic", c_int32, (c_void_p, c_int32)),
         ("on_shape_change", c_int32, tensors),
@@ -76,26 +63,12 @@ def _call(name: str, *arguments: Any) -> Any:
         return getattr(_host(), f"dk_host_{name}")(*arguments)
 
 
-def _convert(tensors: Sequence[Any]) -> tuple[Any, int]:
-    """Descs, dynamic or not, of which the output's is last. Returns them with the input count."""
-    converted = (_Tensor * len(tensors))()
-    for target, tensor in zip(converted, tensors, strict=True):
-        desc = getattr(tensor, "desc", tensor)
-        target.type, target.format, target.rank = int(desc.type), int(desc.format), len(desc.dims)
-        target.dims = tuple(desc.dims)
-        if desc is not tensor:
-            target.min, target.max = tuple(tensor.min), tuple(tensor.max)
-    return converted, len(tensors) - 1
-
-
 class NativeCreator:
     def __init__(self, op_type: str) -> None:
         self.name = op_type
 
     def create_plugin(self, name: str, collection: Iterable[Any], phase: Any) -> "NativePlugin":
-        given = [(field, np.asarray(field.data)) for field in collection]
-        fields = [_Field(field.name.encode(), data.ctypes.data, int(field.type), field.size) for field, data in given]
-        handle = _call("create", self.name.encode(), (_Field * len(fields))(*fields), len(fields), int(phase))
+        handle = _call("create", self.name.encode(), *convert_fields(collection), int(phase))
         return NativePlugin(self.name, handle)
 
 
@@ -114,13 +87,13 @@ class NativePlugin:
             raise MachineError(f"The {self.plugin_name} plugin's {method} failed and gave no reason")
 
     def supports_format_combination(self, position: int, in_out: Sequence[Any], input_count: int) -> bool:
-        return bool(_call("supports", self._handle, *_convert(in_out), position))
+        return bool(_call("supports", self._handle, *convert_tensors(in_out), position))
 
     def configure_plugin(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
-        self._run("configure", *_convert([*inputs, *outputs]))
+        self._run("configure", *convert_tensors([*inputs, *outputs]))
 
     def get_workspace_size(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> int:
-        return _call("workspace_size", self._handle, *_convert([*inputs, *outputs]))
+        return _call("workspace_size", self._handle, *convert_tensors([*inputs, *outputs]))
 
     def get_valid_tactics(self) -> list[int]:
         tactics = (c_int32 * _call("tactic_count", self._handle))()
@@ -128,12 +101,10 @@ class NativePlugin:
         return list(tactics)
 
     def get_fields_to_serialize(self) -> Any:
-        field = _Field()
+        field = CTrtField()
         self._fields: list[Any] = []  # the collection only points to them
         while _call("serialized_field", self._handle, len(self._fields), field):
-            values = np.empty(field.length, trt.PluginFieldType(field.type).name.lower())
-            ctypes.memmove(values.ctypes.data, field.data, values.nbytes)
-            self._fields.append(make_field(field.name.decode(), values))
+            self._fields.append(make_field(field.name.decode(), field.values()))
         return trt.PluginFieldCollection(self._fields)
 
     def attach_to_context(self, context: None) -> "NativePlugin":
@@ -143,10 +114,10 @@ class NativePlugin:
         self._run("set_tactic", tactic)
 
     def on_shape_change(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
-        self._run("on_shape_change", *_convert([*inputs, *outputs]))
+        self._run("on_shape_change", *convert_tensors([*inputs, *outputs]))
 
     def enqueue(
         self, input_descs: Any, output_descs: Any, inputs: list[int], outputs: list[int], workspace: int, stream: int
     ) -> None:
         data = (c_void_p * (len(inputs) + 1))(*inputs, *outputs)
-        self._run("enqueue", *_convert([*input_descs, *output_descs]), data, workspace, stream)
+        self._run("enqueue", *convert_tensors([*input_descs, *output_descs]), data, workspace, stream)

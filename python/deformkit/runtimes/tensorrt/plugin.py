@@ -7,13 +7,13 @@ from functools import cache, partial, wraps
 from typing import Any, ParamSpec, TypeVar
 
 from deformkit.core import native_libraries
-from deformkit.core.errors import DeformkitError, InputError, MachineError
-from deformkit.kernel import BoundKernel, Kernel
+from deformkit.core.errors import DeformkitError, MachineError
+from deformkit.kernel import BoundKernel
 from deformkit.operators import OPERATORS, PLUGIN_NAMESPACE, PLUGIN_VERSION, Operator
-from deformkit.runtimes.tensorrt import callback_errors, fields, formats
-from deformkit.runtimes.tensorrt.library_alias import alias_library
+from deformkit.runtimes.tensorrt import callback_errors, fields
 from deformkit.runtimes.tensorrt.native_plugin import NativeCreator, plugin_library
 from deformkit.runtimes.tensorrt.plugin_handle import PluginHandle
+from deformkit.runtimes.tensorrt.rules import PluginRules
 from deformkit.runtimes.tensorrt.sdk import IS_RTX, NAME, trt
 
 _Parameters = ParamSpec("_Parameters")
@@ -36,16 +36,12 @@ def _reporting(callback: Callable[_Parameters, _Result]) -> Callable[_Parameters
     return report_and_raise
 
 
-def _description(kernel: Kernel) -> str:
-    return " ".join([kernel.operator.name, *(f"{name}={value}" for name, value in kernel.attributes.items())])
-
-
-def _new_plugin(kernel: Kernel, for_tensorrt: bool, tactic: int = 0) -> "PluginHandle | Plugin":
+def _new_plugin(rules: PluginRules, for_tensorrt: bool, tactic: int = 0) -> "PluginHandle | Plugin":
     """Only TensorRT gets a handle, because Python can't free one."""
     try:
-        plugin = _retired[_description(kernel)].pop() if for_tensorrt else Plugin(kernel, for_tensorrt)
+        plugin = _retired[rules.description].pop() if for_tensorrt else Plugin(rules, for_tensorrt)
     except IndexError:
-        plugin = Plugin(kernel, for_tensorrt)
+        plugin = Plugin(rules, for_tensorrt)
     plugin.set_tactic(tactic)
     return PluginHandle(plugin) if for_tensorrt else plugin
 
@@ -53,17 +49,16 @@ def _new_plugin(kernel: Kernel, for_tensorrt: bool, tactic: int = 0) -> "PluginH
 class Plugin(trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPluginV3OneRuntime):
     """A plugin's capabilities. TensorRT reaches them through a PluginHandle."""
 
-    def __init__(self, kernel: Kernel, for_tensorrt: bool) -> None:
+    def __init__(self, rules: PluginRules, for_tensorrt: bool) -> None:
         for interface in Plugin.__bases__:
             interface.__init__(self)
-        self.plugin_name = kernel.operator.name
+        self.plugin_name = rules.kernel.operator.name
         self.plugin_namespace = PLUGIN_NAMESPACE
         self.plugin_version = PLUGIN_VERSION
         self.num_outputs = 1
-        self.metadata_string = _description(kernel)
-        # With the tactics, so that no cache holds one that is no longer offered.
-        self.timing_cache_id = f"{_description(kernel)} tactics={kernel.timed_tactic_count}"
-        self.kernel = kernel
+        self.metadata_string = rules.description
+        self.timing_cache_id = rules.timing_cache_id
+        self.kernel, self._rules = rules.kernel, rules
         self._for_tensorrt = for_tensorrt
         self._tactic = 0
         self._bound: BoundKernel | None = None
@@ -71,11 +66,11 @@ class Plugin(trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPluginV3OneRuntim
         self._fields: fields.Fields | None = None
 
     def clone(self) -> "PluginHandle | Plugin":
-        return _new_plugin(self.kernel, self._for_tensorrt, self._tactic)
+        return _new_plugin(self._rules, self._for_tensorrt, self._tactic)
 
     def retire(self) -> None:
         self._bound = None
-        _retired[_description(self.kernel)].append(self)
+        _retired[self._rules.description].append(self)
 
     @_reporting
     def get_output_data_types(self, input_types: Sequence[Any]) -> list[Any]:
@@ -88,7 +83,7 @@ class Plugin(trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPluginV3OneRuntim
 
     @_reporting
     def supports_format_combination(self, position: int, in_out: Sequence[Any], input_count: int) -> bool:
-        return formats.supports(self.kernel, [tensor.desc for tensor in in_out], position, input_count)
+        return self._rules.supports_format([tensor.desc for tensor in in_out], position, input_count)
 
     @_reporting
     def configure_plugin(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
@@ -96,19 +91,7 @@ class Plugin(trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPluginV3OneRuntim
 
     @_reporting
     def get_workspace_size(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> int:
-        for tensor, entry in zip(inputs, self.kernel.operator.inputs, strict=False):
-            # Fewer channels may need more workspace, where a smaller batch or map never does.
-            if entry.channels_last and tensor.min[1] != tensor.max[1]:
-                raise InputError(
-                    f"{self.plugin_name}: {entry.name} must have one channel count throughout a profile, "
-                    f"but has from {tensor.min[1]} to {tensor.max[1]}. Give each count a profile of its own"
-                )
-        specs = [formats.spec_of(tensor.desc, tensor.max) for tensor in inputs]
-        strides = formats.spec_of(outputs[0].desc, outputs[0].max).strides
-        try:
-            return self.kernel.bind(specs, strides).workspace_size
-        except InputError as error:
-            raise InputError(f"At the profile's maximum shapes, {error}") from None
+        return self._rules.check_profile([*inputs, *outputs])
 
     def get_valid_tactics(self) -> list[int]:
         return list(range(1, self.kernel.timed_tactic_count + 1))
@@ -116,7 +99,7 @@ class Plugin(trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPluginV3OneRuntim
     @_reporting
     def get_fields_to_serialize(self) -> Any:
         if self._fields is None:
-            self._fields = fields.serialized_fields(self.kernel)
+            self._fields = fields.Fields(self.kernel.operator, self._rules.serialized_fields)
         return self._fields.collection
 
     def attach_to_context(self, context: Any) -> "PluginHandle | Plugin":
@@ -124,22 +107,17 @@ class Plugin(trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPluginV3OneRuntim
 
     @_reporting
     def set_tactic(self, tactic: int) -> None:
-        if not 0 <= tactic <= self.kernel.operator.tactic_count:
-            raise InputError(f"{self.plugin_name} has no tactic {tactic}. Build the engine again")
+        self._rules.check_tactic(tactic)
         self._tactic = tactic
 
     @_reporting
     def on_shape_change(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         """TensorRT calls this before an enqueue whose shapes or addresses are new."""
         previous, self._bound = self._bound, None  # after a failure, no enqueue may run on the old shapes
-        specs = [formats.spec_of(desc) for desc in (*inputs, *outputs)]
-        if previous is not None and specs == self._bound_for:
-            self._bound = previous
-            return
-        bound = self.kernel.bind(specs[:-1], specs[-1].strides)
-        if bound.output != specs[-1]:
-            raise InputError(f"{self.plugin_name}: the output must be {bound.output}, but is {specs[-1]}")
-        self._bound, self._bound_for = bound, specs
+        descs = [*inputs, *outputs]
+        key = [(desc.type, desc.format, tuple(desc.dims)) for desc in descs]
+        self._bound = previous if previous is not None and key == self._bound_for else self._rules.bind(descs)
+        self._bound_for = key
 
     @_reporting
     def enqueue(
@@ -163,7 +141,7 @@ class Creator(trt.IPluginCreatorV3One):
     @_reporting
     def create_plugin(self, name: str, collection: Any, phase: Any) -> PluginHandle | Plugin:
         serialized = phase == trt.TensorRTPhase.RUNTIME
-        return _new_plugin(fields.kernel_from_fields(self._operator, collection or (), serialized), self._for_tensorrt)
+        return _new_plugin(PluginRules(self._operator.name, collection or (), serialized), self._for_tensorrt)
 
 
 @cache
@@ -186,7 +164,7 @@ def register_plugins() -> None:
     It may be called again, and leaves in place any plugin of the same name that is already registered.
     """
     if IS_RTX:
-        alias_library("libtensorrt_rtx.so", "libtensorrt_rtx.so.1")
+        native_libraries.RTX_ALIAS.load()
     registry = trt.get_plugin_registry()
     registered = {(creator.name, creator.plugin_version, creator.plugin_namespace) for creator in registry.all_creators}
     missing = [name for name in OPERATORS if (name, PLUGIN_VERSION, PLUGIN_NAMESPACE) not in registered]

@@ -8,38 +8,39 @@ import numpy as np
 from deformkit.kernel import Kernel, TensorSpec
 from deformkit.runtimes.cuda.arrays import DeviceArray
 from deformkit.runtimes.cuda.driver import Gpu, Stream
-from deformkit.runtimes.tensorrt import formats
 from deformkit.runtimes.tensorrt.fields import Fields
 from deformkit.runtimes.tensorrt.plugin import creator_of
 from deformkit.runtimes.tensorrt.sdk import ONNX_TYPES, TRT_TYPES, trt
 
+LINEAR = trt.TensorFormat.LINEAR
 _POISON = 0xFF  # NaN in every float type
 
 
 def describe(spec: TensorSpec) -> Any:
     """A row-major DynamicPluginTensorDesc that has this one shape."""
     tensor = trt.DynamicPluginTensorDesc()
-    tensor.desc.type, tensor.desc.format, tensor.desc.scale = TRT_TYPES[spec.dtype], formats.LINEAR, 1.0
+    tensor.desc.type, tensor.desc.format, tensor.desc.scale = TRT_TYPES[spec.dtype], LINEAR, 1.0
     tensor.desc.dims = tensor.min = tensor.opt = tensor.max = trt.Dims(spec.shape)
     return tensor
 
 
 class PluginHost:
-    """Plays the builder for a plugin whose inputs are at most `largest`, and then the runtime that loads it.
+    """Acts as the builder for a plugin whose inputs are at most `max_inputs`, and then the runtime that loads it.
 
     With `channels_last`, each tensor is in a channels-last format if the plugin accepts that.
     """
 
-    def __init__(self, kernel: Kernel, largest: Sequence[TensorSpec], channels_last: bool = False) -> None:
+    def __init__(self, kernel: Kernel, max_inputs: Sequence[TensorSpec], channels_last: bool = False) -> None:
         name = kernel.operator.name
         creator = creator_of(name)
         attributes = Fields(kernel.operator, kernel.attributes)
         built = creator.create_plugin(name, attributes.collection, trt.TensorRTPhase.BUILD)
-        tensors = [describe(spec) for spec in (*largest, kernel.check(largest))]
+        tensors = [describe(spec) for spec in (*max_inputs, kernel.check(max_inputs))]
         for position, tensor in enumerate(tensors if channels_last else ()):
-            tensor.desc.format = formats.CHANNELS_LAST.get(tensor.desc.type, formats.LINEAR)
-            if not built.supports_format_combination(position, tensors, len(largest)):
-                tensor.desc.format = formats.LINEAR
+            for layout in (trt.TensorFormat.HWC8, trt.TensorFormat.HWC, LINEAR):
+                tensor.desc.format = layout
+                if built.supports_format_combination(position, tensors, len(max_inputs)):
+                    break
         built.configure_plugin(tensors[:-1], tensors[-1:])
         self.kernel = kernel
         self.formats = [tensor.desc.format for tensor in tensors]
@@ -49,7 +50,7 @@ class PluginHost:
 
     @property
     def is_linear(self) -> bool:
-        return all(layout == formats.LINEAR for layout in self.formats)
+        return all(layout == LINEAR for layout in self.formats)
 
 
 class PluginContext:
@@ -77,7 +78,7 @@ class PluginContext:
         self.plugin.on_shape_change(self._descs[:-1], self._descs[-1:])
 
     def enqueue(self) -> None:
-        """Queue the plugin, after spoiling its output and workspace so that nothing stale can pass for a result."""
+        """Queue the plugin, after filling its output and workspace with NaN, so that no stale data looks like a result."""
         for array in (self._memory[-1], self._workspace):
             self.stream.fill(array.pointer, _POISON, array.nbytes)
         pointers = [array.pointer for array in self._memory]
@@ -94,7 +95,7 @@ class PluginContext:
 def _storage(desc: Any) -> tuple[np.ndarray, np.ndarray]:
     """Zeroed host memory in a tensor's format, and a view of it in the tensor's own order of axes."""
     dtype, shape = ONNX_TYPES[desc.type].numpy(), tuple(desc.dims)
-    if desc.format == formats.LINEAR:
+    if desc.format == LINEAR:
         storage = np.zeros(shape, dtype)
         return storage, storage
     # Laid out from the format's definition and not from the plugin's strides, which are under test.
