@@ -17,6 +17,6 @@ endfunction()
 
 add_empty_library(rtx_placeholder libtensorrt_rtx.so.1)  # only for the linker to read its SONAME
 add_empty_library(deformkit_rtx_alias libtensorrt_rtx.so)
-target_link_libraries(deformkit_rtx_alias PRIVATE $<TARGET_FILE:rtx_placeholder>)
+target_link_options(deformkit_rtx_alias PRIVATE $<TARGET_FILE:rtx_placeholder>)
 add_dependencies(deformkit_rtx_alias rtx_placeholder)
 install(TARGETS deformkit_rtx_alias LIBRARY DESTINATION lib)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from deformkit.operators import OPERATORS, Role
+from deformkit.operators import OPERATORS, Role, functions_by_operator
 from deformkit_torch import ops, reference
 
 FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -23,16 +23,15 @@ RELATIVE_L2_BOUND = {torch.float32: 1e-4, torch.float16: 1e-3, torch.bfloat16: 8
 # Rounding errors that just meet the first bound reach about four times that in their tail.
 WORST_ELEMENT_BOUND = {dtype: 4 * bound for dtype, bound in RELATIVE_L2_BOUND.items()}
 EXACT_OPERATORS = ("TINShift", "PSAMask")
+# Those in the model of `deformkit demo`, which a new operator need not join.
+DEMO_OPERATORS = {"DCNv4", "FlashDeformAttn", "MSDeformAttn", "DeformConv2d", "MaskedConv2d", "TINShift", "PSAMask"}
 WILD_NUMBERS = (math.nan, math.inf, -math.inf, 1e30, -1e30, 3e9, -3e9, 2.0**32, 60000.0, -60000.0)
-TORCH_FUNCTIONS = {
-    "DCNv4": ops.dcnv4,
-    "FlashDeformAttn": ops.flash_deform_attn,
+# A function needs a row here only if its arguments are not the node's inputs and attributes.
+TORCH_FUNCTIONS = functions_by_operator(vars(ops)) | {
     "MSDeformAttn": lambda *inputs, **rest: ops.ms_deform_attn(
         *inputs[:5], **rest, reference_points=(*inputs, None)[5]
     ),
     "DeformConv2d": lambda *inputs, **window: ops.deform_conv2d(*inputs[:4], **window, mask=(*inputs, None, None)[4]),
-    "MaskedConv2d": ops.masked_conv2d,
-    "TINShift": ops.tin_shift,
     "PSAMask": lambda x, psa_type, mask_size: ops.psa_mask(x, ("collect", "distribute")[psa_type], mask_size),
 }
 

@@ -192,7 +192,12 @@ TURNS = [*sorted(OPERATORS), *sorted(OPERATORS.keys() - cases.EXACT_OPERATORS) *
 
 
 def random_case(seed, large=False):
-    return GENERATORS[TURNS[seed % len(TURNS)]](Draw(seed, large))
+    """An operator with no generator gets one of its rows in cases.py, with new numbers."""
+    op_type, draw = TURNS[seed % len(TURNS)], Draw(seed, large)
+    if op_type in GENERATORS:
+        return GENERATORS[op_type](draw)
+    row = draw.choice([case for case in cases.CASES if case.op_type == op_type])
+    return replace(row, id=f"{row.id.partition('-')[0]}-{draw.name}")
 
 
 def wide_cases():

@@ -1,4 +1,4 @@
-"""The small model of `deformkit demo`, which holds each of the seven operators once."""
+"""The small model of `deformkit demo`, which holds deformkit's operators, once each."""
 
 import torch
 from torch import Tensor, nn

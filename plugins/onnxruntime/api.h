@@ -1,5 +1,6 @@
 // The entries of onnxruntime's C interface that we call. It is a table of functions that only ever grows, so a place
-// in it never changes, and building needs no SDK. tests/runtimes/ort/test_native_onnxruntime.py checks this file against the header.
+// in it never changes, and building needs no SDK. tests/runtimes/ort/test_native_onnxruntime.py checks this file
+// against the header.
 #pragma once
 
 #include <cstddef>

@@ -1,7 +1,7 @@
 """The tables of operators and element types, as the native library declares them. Every adapter reads these."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import reduce
@@ -96,3 +96,9 @@ def _entries(entry_at: Callable[[int], Any]) -> Iterator[Any]:
 # The element types that operators take, with ONNX's codes: DType.FLOAT16, DType.INT32 and so on.
 DType = IntEnum("DType", {row.name.decode().upper(): row.dtype for row in _entries(native.dk_element_type_at)})  # type: ignore[misc]
 OPERATORS: dict[str, Operator] = {op.name: op for op in map(_read_operator, _entries(native.dk_operator_at))}
+
+
+def functions_by_operator(namespace: Mapping[str, Any]) -> dict[str, Callable[..., Any]]:
+    """Each operator's function in a module's namespace. It has the operator's name in snake case, such as tin_shift."""
+    functions = {name.replace("_", ""): value for name, value in namespace.items() if not name.startswith("_")}
+    return {name: functions[name.lower()] for name in OPERATORS if name.lower() in functions}

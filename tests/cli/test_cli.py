@@ -3,6 +3,7 @@ import json
 import pytest
 from typer.testing import CliRunner
 
+from cases import DEMO_OPERATORS
 from deformkit.cli import app
 from deformkit.operators import OPERATORS
 from model_files import deformable_model, findings, plant_in_kernels, require, run_python, save
@@ -37,9 +38,9 @@ def test_the_demo(tmp_path):
     result = run_python("-m", "deformkit", "demo", "--out", "kept/here", "--json")
     assert result.returncode == 0, result.stdout + result.stderr
     report = json.loads(result.stdout)
-    assert set(report["export"]["nodes"]) == set(OPERATORS)
+    assert set(report["export"]["nodes"]) == DEMO_OPERATORS
     passed = {row["subject"].split()[0] for row in report["check"]["comparisons"] if row["status"] == "passed"}
-    assert passed == {*OPERATORS, "output"}
+    assert passed == {*DEMO_OPERATORS, "output"}
     can = {part: finding.works for part, finding in findings().items()}
     built = can["build"] and can["plugins"]
     assert (tmp_path / "kept" / "here" / "demo.engine").exists() == built

@@ -8,10 +8,11 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
-from cases import BASIC_CASES, case_id
+from cases import BASIC_CASES, TORCH_FUNCTIONS, case_id
 from deformkit.core.errors import InputError
 from deformkit.core.library import native
 from deformkit.kernel import Kernel, TensorSpec, check_level_table
+from deformkit.onnx_graph.formulas import FORMULAS
 from deformkit.operators import OPERATORS, DType
 from deformkit_torch.common.specs import describe
 
@@ -157,6 +158,10 @@ def test_extreme_extents_and_attributes_are_taken_or_refused(case):
             assert min(bound.output.shape) >= 0 and bound.workspace_size < 2**60
             taken += 1
     assert taken > 10
+
+
+def test_each_operator_has_a_formula_a_torch_function_and_a_basic_case():
+    assert set(OPERATORS) == set(FORMULAS) == set(TORCH_FUNCTIONS) == {case.op_type for case in BASIC_CASES}
 
 
 def test_element_types_agree_with_onnx():

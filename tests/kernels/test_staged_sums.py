@@ -26,17 +26,17 @@ def with_scaled_weights(case, inputs, factors):
 
 @each_case
 @pytest.mark.parametrize("dtype", FLOAT_DTYPES, ids=str)
-def test_infinite_value_spoils_only_the_outputs_that_sample_it(case, dtype, device):
+def test_infinite_value_affects_only_the_outputs_that_sample_it(case, dtype, device):
     values, *others = moved(case.inputs(dtype, torch.float32), device)
     marked = torch.arange(values.numel(), device=device).view_as(values) % 1009 == 0
-    is_spoilt = case.expected([marked.to(dtype), *others]) != 0
-    expected = case.expected([values, *others])[~is_spoilt]
-    assert 0 < is_spoilt.float().mean() < 0.2
+    is_affected = case.expected([marked.to(dtype), *others]) != 0
+    expected = case.expected([values, *others])[~is_affected]
+    assert 0 < is_affected.float().mean() < 0.2
     call = Call(case, [values.masked_fill(marked, math.inf), *others])
     for tactic in tactics(OPERATORS[case.op_type], device):
         output = call.run(tactic)
-        assert not output[is_spoilt].isfinite().any(), tactic
-        assert_accurate(output[~is_spoilt], expected, dtype)
+        assert not output[is_affected].isfinite().any(), tactic
+        assert_accurate(output[~is_affected], expected, dtype)
 
 
 SCALES = {

@@ -41,7 +41,7 @@ def get(address, path):
 
 @pytest.fixture(scope="module")
 def exported(tmp_path_factory):
-    """The model of all seven operators, as torch exports it."""
+    """The demo model, as torch exports it."""
     from deformkit_torch.demo import export_demo
 
     path = tmp_path_factory.mktemp("exported") / "demo.onnx"

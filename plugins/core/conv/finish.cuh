@@ -27,7 +27,7 @@ __global__ void __launch_bounds__(kConvThreads, 4)
 
   if constexpr (Source::kSkipsRows) source.clear_skipped_rows(problem, plan);
   const int rows = source.count_rows(problem, shared);
-  const auto [choice, schedule] = choices.quickest(rows);
+  const auto [choice, schedule] = choices.fastest(rows);
   const Tiling& tiling = choices.tilings[choice];
   const int whole_tiles = schedule.whole_tiles, split_tiles = schedule.split_tiles, splits = schedule.splits;
   const unsigned tile_size = tiling.rows * tiling.columns, parts = finishing_parts<Source>(tiling);

@@ -213,7 +213,7 @@ __global__ void __maxnreg__(std::min({Tiles::kRegisters...}))
   wait_for_previous_kernel();
   let_next_kernel_start();
   const int rows = source.count_rows(problem, source_shared);
-  const auto choice = choices.quickest(rows);
+  const auto choice = choices.fastest(rows);
   const auto run = [&]<class Tile>(Type<Tile>, const Tiling& tiling) {
     const Schedule schedule = choice.schedule;
 #pragma unroll 1

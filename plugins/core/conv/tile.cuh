@@ -79,7 +79,7 @@ struct TileChoices {
   };
 
   // The whole block calls this. Code that runs once waits for every instruction, so each warp tries one tile.
-  __device__ __forceinline__ Choice quickest(int rows) const {
+  __device__ __forceinline__ Choice fastest(int rows) const {
     if constexpr (kCount == 1) return {0, tilings[0].schedule(rows)};
     static_assert(kCount <= kConvThreads / 32);
     __shared__ Schedule schedules[kCount];

@@ -1,4 +1,4 @@
-"""`deformkit demo`: a small model with all seven operators, through export, build, check and bench."""
+"""`deformkit demo`: a small model with deformkit's operators, through export, build, check and bench."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -70,7 +70,7 @@ def _demo(out: files.PathLike, say: Callable[[object], None] | None, reproducer:
     tell = say or (lambda message: None)
     model, engine = Path(out, "demo.onnx"), Path(out, "demo.engine")
     require_torch()
-    tell("Exporting a small model that holds all seven operators")
+    tell("Exporting a small model that holds deformkit's operators")
     from deformkit_torch.demo import export_demo
 
     files.make_folder(out)

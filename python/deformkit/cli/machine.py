@@ -15,7 +15,7 @@ def demo(
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="Keep the model and the engine here.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Export, build, check and time a model of all seven operators."""
+    """Export, build, check and time a model of deformkit's operators."""
     stdout = sys.stdout
     say = None if as_json else lambda message: print(message, file=stdout, flush=True)
     run(lambda: deformkit.demo(out, say), as_json)

@@ -8,6 +8,8 @@ Floating-point tensors arrive in the backend's real type, and integer ones as in
 from collections.abc import Callable
 from typing import Any, Protocol
 
+from deformkit.operators import functions_by_operator
+
 # A tensor or a scalar of the backend, with broadcasting + - * / // < <= > >= &. // takes no negative number.
 Array = Any
 
@@ -325,12 +327,4 @@ def psa_mask(op: Backend, x: Array, *, psa_type: Array, mask_size: Pair) -> Arra
     return op.reshape(op.where(covered, picked, 0.0), batch, height * width, height, width)
 
 
-FORMULAS: dict[str, Callable[..., Array]] = {
-    "DCNv4": dcnv4,
-    "FlashDeformAttn": flash_deform_attn,
-    "MSDeformAttn": ms_deform_attn,
-    "DeformConv2d": deform_conv2d,
-    "MaskedConv2d": masked_conv2d,
-    "TINShift": tin_shift,
-    "PSAMask": psa_mask,
-}
+FORMULAS = functions_by_operator(globals())

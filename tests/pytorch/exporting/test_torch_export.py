@@ -9,7 +9,7 @@ import torch
 
 import deformkit
 import deformkit_torch
-from cases import CASES_BY_ID, assert_accurate
+from cases import CASES_BY_ID, DEMO_OPERATORS, assert_accurate
 from deformkit.core.errors import InputError
 from deformkit.operators import DOMAIN, OPERATORS
 from deformkit_torch import nn, ops
@@ -58,7 +58,7 @@ def assert_runs_like(model, path, *inputs):
 
 @each_exporter
 @pytest.mark.filterwarnings("error::torch.jit.TracerWarning")
-def test_all_seven_operators_with_dynamic_batch_height_and_width(dynamo, tmp_path):
+def test_the_demo_model_with_dynamic_batch_height_and_width(dynamo, tmp_path):
     model, path = demo_model(), tmp_path / "demo.onnx"
     if dynamo:
         assert list(export_demo(path)) == ["image"]
@@ -69,7 +69,7 @@ def test_all_seven_operators_with_dynamic_batch_height_and_width(dynamo, tmp_pat
         assert_runs_like(model, path, torch.rand(shape))
 
     nodes = our_nodes(path)
-    assert Counter(node.op_type for node in nodes) == Counter(OPERATORS.keys())
+    assert Counter(node.op_type for node in nodes) == Counter(DEMO_OPERATORS)
     for node in nodes:
         operator = OPERATORS[node.op_type]
         assert set(node.attributes) == {"plugin_namespace", "plugin_version", *(a.name for a in operator.attributes)}

@@ -265,7 +265,7 @@ def test_tensorrt_executes_an_engine_that_holds_our_plugin(dtype, tmp_path):
     np.testing.assert_array_equal(replayed, [first, first])
 
 
-def test_tensorrt_executes_an_engine_of_all_seven_operators():
+def test_tensorrt_executes_the_demos_engine():
     require("plugins", "engines")
     report = deformkit.demo()
     assert (report.exit_status, report.not_run) == (0, []), report

@@ -87,7 +87,7 @@ def test_every_tactic_and_format(case, dtype, tmp_path, gpu):
 
 
 @pytest.mark.parametrize("channels_last", [False, True])
-def test_shape_changes_within_the_workspace_of_the_maximum(channels_last, tmp_path, gpu):
+def test_shape_changes_within_the_workspace_of_the_max_shapes(channels_last, tmp_path, gpu):
     path = save(deformable_model(np.float16), tmp_path / "m.onnx")
     random = np.random.default_rng(0)
     shapes = [(3, 8, 20, 24), (1, 8, 3, 5), (2, 8, 20, 7), (3, 8, 20, 24)]

@@ -118,7 +118,7 @@ def _require_plugin_layers(source: ModelFile, network: Any) -> None:
     for layer in network:
         if layer.type == trt.LayerType.PLUGIN_V3:
             layer.__class__ = trt.IPluginV3Layer
-            # Through C++: the bindings may hand back the shell of a deleted Python plugin that had the same address.
+            # Through C++: the bindings may hand back the handle of a deleted Python plugin that had the same address.
             core = trt.IPluginV3.get_capability_interface(layer.plugin, trt.PluginCapabilityType.CORE)
             if core is None:  # the bindings before 10.4 can't tell whose plugin it is
                 return

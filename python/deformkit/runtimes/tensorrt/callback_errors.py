@@ -18,7 +18,7 @@ def _current() -> "Watch | None":
 class Watch:
     """Surrounds a call into a library, and raises afterwards the first error that a callback reported during it.
 
-    It hears only of its own thread's callbacks, since another's may be working for anyone.
+    It collects only from callbacks on its own thread, since those on other threads belong to other calls.
     """
 
     def __init__(self) -> None:
@@ -63,7 +63,7 @@ def report(error: BaseException) -> None:
 
 
 def log(message: str) -> bool:
-    """Keep a library's error message, and return whether anyone was watching."""
+    """Keep a library's error message, and return whether a Watch is active."""
     if watch := _current():
         watch.logged.append(message)
     return watch is not None

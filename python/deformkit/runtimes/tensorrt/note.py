@@ -13,7 +13,7 @@ class EngineNote(NamedTuple):
     precision: str | None  # that the model was converted to
     nodes: dict[str, int]  # how many of each deformkit operator
     tf32: bool = False
-    kept: str = ""  # the nodes that stayed in fp32 for fear of overflow, as `converting` packs them
+    kept: str = ""  # the nodes kept in fp32 to avoid overflow, packed into one string
     multiples: Mapping[str, Shape] = {}  # that each input's extents must be, which a profile can't say
 
     def as_name(self) -> str:

@@ -1,7 +1,7 @@
 """The part of a Python plugin that TensorRT owns and deletes.
 
-TensorRT's bindings keep a reference for good to whatever `get_capability_interface` returns. So that is a second
-object, which goes on to serve another handle, and only the handle's empty shell is left behind.
+TensorRT's bindings never release their reference to whatever `get_capability_interface` returns. So that is a second
+object, which is reused for another handle, and only the empty handle leaks.
 """
 
 import ctypes
@@ -11,7 +11,7 @@ from deformkit.runtimes.tensorrt.sdk import trt
 
 
 class PluginHandle(trt.IPluginV3):
-    """Stands for a plugin, which has every capability, `clone()`, and `retire()` for when it is no longer needed."""
+    """Forwards to a plugin, which has every capability, `clone()`, and `retire()` for when it is no longer needed."""
 
     __slots__ = ("_plugin",)
 

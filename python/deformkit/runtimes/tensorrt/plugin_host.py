@@ -78,7 +78,7 @@ class PluginContext:
         self.plugin.on_shape_change(self._descs[:-1], self._descs[-1:])
 
     def enqueue(self) -> None:
-        """Queue the plugin, after filling its output and workspace with NaN, so that no stale data looks like a result."""
+        """Queue the plugin, after filling its output and workspace with NaN, so that stale data shows."""
         for array in (self._memory[-1], self._workspace):
             self.stream.fill(array.pointer, _POISON, array.nbytes)
         pointers = [array.pointer for array in self._memory]
