@@ -31,12 +31,12 @@ trt = import_tensorrt()
 import deformkit  # noqa: E402
 from deformkit import InputError, MachineError  # noqa: E402
 from deformkit.graph.model_file import ModelFile  # noqa: E402
-from deformkit.kernel import BoundKernel  # noqa: E402
 from deformkit.onnx_graph import single_node_model  # noqa: E402
 from deformkit.passes import pipeline  # noqa: E402
 from deformkit.runtimes.numpy_kernels import specs_of  # noqa: E402
 from deformkit.runtimes.tensorrt import builder, engine, progress, sdk  # noqa: E402
 from deformkit.runtimes.tensorrt.plugin import Plugin  # noqa: E402
+from deformkit.runtimes.tensorrt.rules import PluginRules  # noqa: E402
 
 SHARED_INPUTS = ("spatial_shapes", "level_start_index", "weight", "bias")  # they have no batch axis
 BODY_WITHOUT_PLUGIN = """<ir_version: 10, opset_import: ["" : 20, "ai.deformkit" : 1]>
@@ -184,7 +184,7 @@ def test_an_error_that_the_bindings_swallow_fails_the_build(adapter, deformable,
         raise InputError("planted")
 
     monkeypatch.setattr(Plugin, "configure_plugin", lambda *_: None)
-    monkeypatch.setattr(BoundKernel, "__init__", fail)  # TensorRT is then told that no workspace is needed
+    monkeypatch.setattr(PluginRules, "check_profile", fail)  # TensorRT is then told that no workspace is needed
     with pytest.raises(InputError, match="planted"):
         deformkit.build(deformable, tmp_path / "m.engine", DEFORMABLE_SHAPES)
     assert not (tmp_path / "m.engine").exists()

@@ -28,7 +28,7 @@ trt = import_tensorrt()
 from deformkit.runtimes.tensorrt import engine, sdk  # noqa: E402
 from deformkit.runtimes.tensorrt.host_code import has_host_code  # noqa: E402
 
-PRODUCTS = [name for name in ("tensorrt", "tensorrt_rtx", "tensorrt_lean_bindings") if find_spec(name)]
+PRODUCTS = [name for name in ("tensorrt", "tensorrt_rtx", "tensorrt_lean_bindings") if sdk.is_installed(name)]
 LIST_PLUGINS = """if True:
     import ctypes, importlib, sys
     import numpy as np

@@ -9,7 +9,7 @@ import torch
 
 from adapters import ADAPTERS, choose, choose_plugins
 from cases import BASIC_CASES, CASES_BY_ID, FLOAT_DTYPES, case_id
-from model_files import import_tensorrt, to_numpy
+from model_files import import_tensorrt, run_python, to_numpy
 
 trt = import_tensorrt()
 
@@ -63,6 +63,12 @@ def test_registering_twice_leaves_one_creator_for_each_operator(adapter):
     for creator in ours:
         assert isinstance(creator, Creator) == (adapter == "python")
         assert [field.name for field in creator.field_names] == [a.name for a in OPERATORS[creator.name].attributes]
+
+
+def test_a_folder_called_tensorrt_is_not_taken_for_the_package(tmp_path):
+    (tmp_path / "tensorrt").mkdir()
+    result = run_python("-c", "import deformkit; deformkit.register_plugins()", cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
 
 
 def test_the_stored_format():

@@ -18,12 +18,18 @@ INSTALL_FULL = "pip install tensorrt-cu13"
 INSTALL_RTX = "pip install 'tensorrt-rtx-cu13>=1.7'"
 
 
+def is_installed(name: str) -> bool:
+    """A plain folder called tensorrt, as many projects have, would import as an empty namespace package."""
+    spec = find_spec(name)
+    return spec is not None and spec.origin is not None
+
+
 def _import_tensorrt() -> Any:
     chosen = os.environ.get("DEFORMKIT_TENSORRT")
     if chosen and chosen not in _PRODUCTS:
         raise InputError(f"DEFORMKIT_TENSORRT must be tensorrt or tensorrt_rtx, but is {chosen!r}")
     # Each product has its own plugin registry, so one that the program has imported comes first.
-    names = [chosen] if chosen else sorted(filter(find_spec, _PRODUCTS), key=lambda name: name not in sys.modules)
+    names = [chosen] if chosen else sorted(filter(is_installed, _PRODUCTS), key=lambda name: name not in sys.modules)
     if not names:
         raise MachineError(f"TensorRT is not installed. Run: {INSTALL_RTX} 'cuda-bindings>=13'")
     try:
