@@ -44,7 +44,7 @@ class StandIn:
 
     def _right(self, source):
         session = Kernels(source, True)
-        return lambda feed: session.run(feed)[0]
+        return lambda feed: session.evaluate(feed).outputs
 
     def _faulty(self, source):
         before, fault, model = Kernels(tapped(source, [self.at]), True), self.make_fault(), source.copy()
@@ -55,8 +55,8 @@ class StandIn:
         after = Kernels(validated(model.path, model.model), True)
 
         def run(feed):
-            wrong = fault(before.run(feed)[0][self.at])
-            outputs = after.run({**feed, "planted": wrong})[0]
+            wrong = fault(before.evaluate(feed).outputs[self.at])
+            outputs = after.evaluate({**feed, "planted": wrong}).outputs
             return {name: wrong if name == self.at else array for name, array in outputs.items()}
 
         return run

@@ -233,9 +233,8 @@ def test_a_branch_that_reads_shapes_and_external_weights_is_saved_whole(tmp_path
 
 
 def test_an_overflow_in_fp16_is_traced_to_its_layer(tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        "deformkit.building.overflow.Trial.near_overflow", lambda *_: set()
-    )  # or it would be kept in fp32
+    # Or it would be kept in fp32.
+    monkeypatch.setattr("deformkit.building.overflow.PrecisionGuard.near_overflow", lambda *_: set())
     text = "g (float[4, 32] x) => (float[4, 32] y) { a = MatMul(x, big)\n b = MatMul(a, big)\n y = MatMul(b, tiny) }"
     path = write(tmp_path / "m.onnx", text, big=draw(32, 32, scale=100), tiny=draw(32, 32, scale=1e-3))
     mismatch = deformkit.check(path, precision="fp16").mismatch
@@ -342,7 +341,6 @@ def test_a_fault_in_a_real_engine(precision, tmp_path, monkeypatch):
         if (value := by_name(source).get("c")) and value.producer():
             nodes = Nodes()
             nodes.replace(value, nodes.op("Transpose", value, perm=[0, 1, 3, 2]))
-            nodes.nodes[0].replace_input_with(0, value)
             value.name = "right"
         return build_engine(source, *arguments)
 

@@ -117,7 +117,7 @@ def test_faulty_shapes(command):
     for shape, message in {
         "x:2x8xHxW": "must be like 1x3x640x640",
         "x:2,8,6,7": "must be like 1x3x640x640",
-        "x:4x8x6x7,2x8x6x7,1x8x6x7": "order minimum, best, maximum",
+        "x:4x8x6x7,2x8x6x7,1x8x6x7": "order min, opt, max",
         "x:8x6x7": "Give 4 extents",
         "x:9999x8x9999x9999": r"too large.*GiB.*smaller --shape",
     }.items():

@@ -3,7 +3,8 @@ import pytest
 
 from deformkit import InputError
 from deformkit.core.shapes import ShapeRange, as_profiles, parse_options, require_multiples
-from deformkit.graph.profiles import complete, trial_shapes
+from deformkit.graph.odd_shapes import odd_shapes
+from deformkit.graph.profiles import complete
 
 INPUTS = {
     "image": ir.val("image", ir.DataType.FLOAT, ir.Shape(["n", 3, "h", "w"])),
@@ -42,7 +43,7 @@ def test_inputs_that_share_extents_need_no_shape():
         (["image:-1x3x4x4"], "must be like"),
         (["image:99999999999999999999x3x4x4"], "must be like"),
         (["image:1x3x4x4,2x3x4x4"], "must be like"),
-        (["image:4x3x4x4,2x3x4x4,1x3x4x4"], "order minimum, best, maximum"),
+        (["image:4x3x4x4,2x3x4x4,1x3x4x4"], "order min, opt, max"),
         (["image:1x3x4,2x3x4x4,2x3x4x4"], "one rank"),
         (["image:1x3x4"], "does not fit"),
         (["image:1x4x4x4"], "axis 1"),
@@ -76,10 +77,10 @@ def test_multiples():
 
 
 @pytest.mark.parametrize("factor", [1, 8])
-def test_trial_shapes_are_odd_oblong_and_in_range(factor):
+def test_odd_shapes_are_odd_oblong_and_in_range(factor):
     whole = profile("image:1x3x32x32,2x3x64x64,8x3x128x128")
-    trials = trial_shapes(whole, {"image": (1, 1, factor, factor)}, INPUTS, count=6)
-    assert len(trials) > 3
+    trials = odd_shapes(whole, {"image": (1, 1, factor, factor)}, INPUTS)
+    assert len(trials) == (2 if factor == 1 else 1)  # few odd multiples of 8 are in range
     for trial in trials:
         n, _, h, w = trial["image"]
         assert whole["image"].holds(trial["image"])
@@ -89,4 +90,4 @@ def test_trial_shapes_are_odd_oblong_and_in_range(factor):
 
 
 def test_a_fixed_profile_has_one_trial():
-    assert trial_shapes(as_profiles({"a": "2x2"})[0], {}, {}) == [{"a": (2, 2)}]
+    assert odd_shapes(as_profiles({"a": "2x2"})[0], {}, {}) == [{"a": (2, 2)}]

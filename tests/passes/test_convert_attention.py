@@ -8,7 +8,7 @@ from torch.nn.functional import grid_sample
 
 import deformkit
 from cases import assert_accurate
-from deformkit.passes import attention
+from deformkit.passes.attention import search, writing
 from foreign_files import convert, operators, run_kernels, run_stock
 from model_files import require
 
@@ -220,19 +220,19 @@ def test_look_alikes_are_left_alone_with_the_reason(function, reason, tmp_path):
 
 
 def test_a_fusion_that_would_be_wrong_fails_its_proof(tmp_path, monkeypatch):
-    tables = attention._level_tables
+    tables = writing._level_tables
 
     def swap_height_and_width(nodes, *arguments):
         shapes, starts = tables(nodes, *arguments)
         return nodes.op("Gather", shapes, [1, 0], axis=1), starts
 
-    monkeypatch.setattr(attention, "_level_tables", swap_height_and_width)
+    monkeypatch.setattr(writing, "_level_tables", swap_height_and_width)
     report, output = convert(export(classic, tmp_path, batch=2))
     assert (report.nodes, operators(output)["GridSample"]) == ({}, len(LEVELS))
 
 
 def test_element_numbers_beyond_fp32_are_carried_in_two_parts(tmp_path, monkeypatch):
-    monkeypatch.setattr(attention, "_EXACT_INTEGERS", 64)
+    monkeypatch.setattr(search, "_EXACT_INTEGERS", 64)
     assert convert(export(classic, tmp_path))[0].nodes == {"MSDeformAttn": 1}
 
 

@@ -15,7 +15,8 @@ import deformkit
 from cases import assert_accurate
 from deformkit.graph.model_file import load_model
 from deformkit.graph.profiles import MULTIPLES_KEY, known_profiles
-from deformkit.passes import attention, attention_inputs, convolutions
+from deformkit.passes import convolutions
+from deformkit.passes.attention import folding, fusing
 from deformkit.passes.trials import Trials
 from foreign_files import convert, mmdeploy_case, operators, run_kernels, run_stock, write
 from model_files import draw
@@ -160,7 +161,7 @@ def test_a_level_whose_height_is_an_inputs_value_is_left_alone(tmp_path):
 
 
 def test_a_wrong_fold_is_undone_and_the_fusion_stays(tmp_path, monkeypatch):
-    monkeypatch.setattr(attention_inputs, "_is_close", lambda *_: True)
+    monkeypatch.setattr(folding, "_is_close", lambda *_: True)
     function = lambda value, locations, logits: classic(value, locations, logits.softmax(-1))  # noqa: E731
     report, output = convert(export(function, tmp_path))
     assert (report.nodes, operators(output)["Softmax"]) == ({"MSDeformAttn": 1}, 1)
@@ -169,14 +170,14 @@ def test_a_wrong_fold_is_undone_and_the_fusion_stays(tmp_path, monkeypatch):
 
 
 def test_a_fusion_that_fails_at_an_unseen_shape_is_undone(tmp_path, monkeypatch):
-    right = attention._write
+    right = fusing.write_fusion
 
     def at_most_two_images(nodes, *arguments):
         return nodes.op(
             "Reshape", nodes.op("Slice", result := right(nodes, *arguments), [0], [2]), nodes.op("Shape", result)
         )
 
-    monkeypatch.setattr(attention, "_write", at_most_two_images)
+    monkeypatch.setattr(fusing, "write_fusion", at_most_two_images)
     report, output = convert(export(classic, tmp_path))
     assert not report.nodes and "gave another result at value:3x" in str(report)
     assert_same(classic, output, draw_inputs(4, 9))

@@ -8,7 +8,7 @@ from itertools import product, takewhile
 import onnx_ir as ir
 
 from deformkit.core.shapes import Profile, Shape, ShapeRange, shapes_at
-from deformkit.graph.profiles import trial_shapes
+from deformkit.graph.odd_shapes import odd_shapes
 from deformkit_torch.exporting.conditions import Condition
 
 Shapes = dict[str, Shape]
@@ -138,7 +138,7 @@ class Sizes:
             multiples[name] = tuple(
                 step if own[-1] // step * step >= max(own[0], 1) else own.step for own, step in steps
             )
-        return trial_shapes(self.profile, multiples, inputs, count=2)[::-1]
+        return odd_shapes(self.profile, multiples, inputs)[::-1]
 
     def _corners(self, profile: Profile) -> Iterable[Shapes]:
         ends = shapes_at(profile, "minimum"), shapes_at(profile, "maximum")

@@ -55,7 +55,7 @@ def build(
 ) -> BuildReport:
     """Convert a model as `convert` does, and build an engine in which each of deformkit's nodes is a plugin layer.
 
-    `shapes` maps input names to a shape, or to a minimum, best and maximum; a list of such dicts gives several
+    `shapes` maps input names to a shape, or to min, opt and max shapes; a list of such dicts gives several
     profiles. It defaults to the shapes noted at export. `timing_cache` is read if it exists, and then written.
     `embed_plugins` puts the native plugin library in the engine. `inputs` are real data, as for `convert`.
     """

@@ -8,7 +8,7 @@ from contextlib import suppress
 import numpy as np
 import onnx_ir as ir
 
-from deformkit.building.overflow import Feed, Trial
+from deformkit.building.overflow import PrecisionGuard
 from deformkit.core.progress import step
 from deformkit.core.shapes import Profile, as_profiles
 from deformkit.data.samples import plan_samples
@@ -21,6 +21,7 @@ from deformkit.passes.fp32_rules import Fp32Plan
 from deformkit.passes.inlining import inlined
 from deformkit.passes.pipeline import imported, rewritten
 from deformkit.passes.precision import convert_precision, precision_type
+from deformkit.runtimes.base import Arrays
 from deformkit.runtimes.ort.trial import TrialRuntime
 
 
@@ -29,7 +30,7 @@ def converted(
     profiles: Sequence[Profile],
     precision: str | None = None,
     portable: bool = False,
-    feeds: Sequence[Feed] = (),
+    feeds: Sequence[Arrays] = (),
     verify: bool = True,
 ) -> tuple[ModelFile, Conversion]:
     """All the passes. Modifies `source` in place.
@@ -50,7 +51,7 @@ def optimised(
     profiles: Sequence[Profile],
     precision: str | None,
     portable: bool,
-    feeds: Sequence[Feed] = (),
+    feeds: Sequence[Arrays] = (),
     *,
     verify: bool = False,
     kept: str | None = None,
@@ -59,12 +60,12 @@ def optimised(
 
     `kept` is an earlier conversion's, and keeps the same nodes in fp32 whatever the inputs.
     """
-    trial = Trial(original, profiles, feeds, conversion)
+    guard = PrecisionGuard(original, profiles, feeds, conversion)
 
     def keep(model: ir.Model, plan: Fp32Plan) -> set[ir.Node]:
         nodes = list(model.graph.all_nodes())
         chosen = _unpack(kept, nodes) if precision == "fp16" else set()  # bf16 has the range of fp32
-        chosen = trial.near_overflow(model, plan) if chosen is None else chosen
+        chosen = guard.near_overflow(model, plan) if chosen is None else chosen
         conversion.near_overflow, conversion.kept = [name_of(n) for n in nodes if n in chosen], _pack(chosen, nodes)
         return chosen
 
@@ -76,7 +77,7 @@ def optimised(
     result = validated(original.path, model)
     if verify and conversion.changes_numbers:
         with serializable(result) as ready:
-            trial.require_sound(ready)
+            guard.require_sound(ready)
     if portable:
         conversion.inlined, result = len(result.custom_nodes), inlined(result)
     return result

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from deformkit.building.conversion import optimised
 from deformkit.checking.checker import Checker
-from deformkit.checking.locating import Finding, Locator
+from deformkit.checking.locating import Evidence, Locator
 from deformkit.checking.page import page
 from deformkit.checking.rebuilding import EngineRebuilder, Rebuilder, SessionRebuilder, open_engine
 from deformkit.checking.report import CheckReport, Stage
-from deformkit.checking.reproducer import Call
+from deformkit.checking.reproducer import CheckCall
 from deformkit.comparing.compare import Status
 from deformkit.core import files
 from deformkit.core.errors import InputError, MachineError
@@ -68,11 +68,11 @@ def check(
         raise InputError(f"The page would replace {html}, which the check reads. Give --html another name")
     report = CheckReport(str(model), None if engine is None else str(engine), html=None if html is None else str(html))
     named = None if engine is None else Path(engine).absolute()
-    call = Call(Path(model), named, None, precision, portable, tolerance, device, tf32)
+    call = CheckCall(Path(model), named, None, precision, portable, tolerance, device, tf32)
     with nullcontext() if html is None else files.replacing(html) as draft:  # finds a bad path before the long check
-        finding = _check(original, inputs, as_profiles(shapes), call, reproducer, report)
+        evidence = _check(original, inputs, as_profiles(shapes), call, reproducer, report)
         if draft:
-            draft.write_text(page(report, finding), "utf-8", "backslashreplace")
+            draft.write_text(page(report, evidence), "utf-8", "backslashreplace")
     return report
 
 
@@ -80,10 +80,10 @@ def _check(
     original: ModelFile,
     inputs: Inputs,
     profiles: list[Profile],
-    call: Call,
+    call: CheckCall,
     folder: files.PathLike | None,
     report: CheckReport,
-) -> Finding | None:
+) -> Evidence | None:
     """Fill in the report. Returns the first wrong tensor, or else the one with the largest error."""
     model, engine, _, precision, portable, tolerance, device, tf32 = call
     settings = Settings(device, tf32=tf32)
@@ -142,13 +142,13 @@ def _check(
         checker = Checker(ready, unconverted, report, tolerance, rebuilder, Settings(device))
         checker.run(samples, lambda sample: generate(original, sample, feeds[sample.feed] if feeds else {}))
         report.warnings += rebuilder.tested.warnings if rebuilder else []
-        finding, suspect = checker.finding, checker.suspect
+        evidence, suspect = checker.evidence, checker.suspect
         call = call._replace(precision=precision)
         locator = Locator(original, ready, checker.with_bodies, rebuilder, call, folder, check)
         del checker  # its sessions hold much memory
-        if finding and finding.outcome.status == Status.FAILED:
-            return locator.locate(finding, report)
-        return (suspect and locator.investigate(suspect, report)) or finding
+        if evidence and evidence.outcome.status == Status.FAILED:
+            return locator.locate(evidence, report)
+        return (suspect and locator.investigate(suspect, report)) or evidence
 
 
 def _choose_device(source: ModelFile, settings: Settings, report: CheckReport) -> Settings:

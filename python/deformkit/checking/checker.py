@@ -6,10 +6,10 @@ from functools import partial
 
 import onnx_ir as ir
 
-from deformkit.checking.locating import Finding
+from deformkit.checking.locating import Evidence
 from deformkit.checking.rebuilding import Rebuilder
 from deformkit.checking.report import CheckReport, Comparison, Stage
-from deformkit.comparing.choices import Arrays, Result
+from deformkit.comparing.choices import Result
 from deformkit.comparing.compare import Outcome, Status, compare, is_stale, model_tolerance, node_tolerance
 from deformkit.comparing.outputs import Outcomes, compare_engine, compare_runs
 from deformkit.comparing.reference import Bodies, Kernels, NodeRun, dtypes_in
@@ -18,7 +18,7 @@ from deformkit.core.progress import step
 from deformkit.data.samples import Data, Sample
 from deformkit.graph.memory import host_limit, require_room
 from deformkit.graph.model_file import ModelFile
-from deformkit.runtimes.base import CPU, Settings
+from deformkit.runtimes.base import CPU, Arrays, Settings
 
 _COPIES = 3  # that a run holds of its inputs and of the tensors at deformkit's nodes
 _NOISIER = 3  # how many times the CPU's error in the same precision an engine's may be, and not be looked into
@@ -60,8 +60,8 @@ class Checker:
         self._most_elements, self._bytes_per_element = 0, 0.0  # in the inputs of the largest run so far
         self._earlier_feed: Arrays | None = None
         self._earlier_outputs: tuple[Arrays, Arrays] | None = None  # the engine's and the reference's
-        self.finding: Finding | None = None  # the failure nearest to the cause, or else the largest error
-        self.suspect: Finding | None = None  # an engine's output that passed, but that rounding does not explain
+        self.evidence: Evidence | None = None  # the failure nearest to the cause, or else the largest error
+        self.suspect: Evidence | None = None  # an engine's output that passed, but that rounding does not explain
 
     def run(self, samples: list[Sample], draw: Callable[[Sample], Arrays]) -> None:
         with step("Checking", len(samples)) as advance:
@@ -112,7 +112,7 @@ class Checker:
                 usual = _NOISIER * (rounding[name].worst_error or 0) if rounding else self._tolerance / 2
                 add(rebuilder.stage, [(name, outcome)])
                 if not self.suspect and (outcome.worst_error or 0) > max(usual, self._tolerance / 8):
-                    self.suspect = Finding(self._report.comparisons[-1], outcome, name, feed, self._earlier_feed)
+                    self.suspect = Evidence(self._report.comparisons[-1], outcome, name, feed, self._earlier_feed)
         self._earlier_feed = feed
 
     def _open_plugins(self) -> Callable[[NodeRun], Outcome] | None:
@@ -161,15 +161,15 @@ class Checker:
             row = Comparison(stage, label, str(sample), status, outcome.detail, *errors, data, tolerance)
             self._report.comparisons.append(row)
             if not outcome.is_vacuous:
-                finding = Finding(row, outcome, subject, feed, self._earlier_feed)
-                self.finding = min(self.finding or finding, finding, key=self._rank)
+                evidence = Evidence(row, outcome, subject, feed, self._earlier_feed)
+                self.evidence = min(self.evidence or evidence, evidence, key=self._rank)
 
-    def _rank(self, finding: Finding) -> tuple[float, ...]:
+    def _rank(self, evidence: Evidence) -> tuple[float, ...]:
         """A node that is wrong on the right inputs is a cause. Of equal failures, the first one stays."""
-        if finding.outcome.status == Status.PASSED:
-            return 2, -finding.outcome.excess
-        stage = _CAUSES_FIRST.index(finding.comparison.stage)
-        return (1, stage) if isinstance(finding.subject, str) else (0, self._places[finding.subject.node], stage)
+        if evidence.outcome.status == Status.PASSED:
+            return 2, -evidence.outcome.excess
+        stage = _CAUSES_FIRST.index(evidence.comparison.stage)
+        return (1, stage) if isinstance(evidence.subject, str) else (0, self._places[evidence.subject.node], stage)
 
 
 def _tolerance(run: NodeRun) -> float:

@@ -14,7 +14,6 @@ from deformkit.checking import reproducer
 from deformkit.checking.rebuilding import Rebuilder, chosen_names
 from deformkit.checking.report import CheckReport, Comparison, Mismatch, Stage
 from deformkit.checking.tracing import Side, Trace
-from deformkit.comparing.choices import Arrays
 from deformkit.comparing.compare import Outcome, Status
 from deformkit.comparing.reference import Bodies, Kernels, NodeRun, node_model
 from deformkit.core import files
@@ -22,6 +21,7 @@ from deformkit.core.errors import DeformkitError
 from deformkit.graph.cutting import by_name, tapped
 from deformkit.graph.model_file import ModelFile
 from deformkit.graph.queries import node_label
+from deformkit.runtimes.base import Arrays
 
 _REBUILT_IS_RIGHT = {
     Stage.ENGINE: "An engine built just now from this model, with its inner tensors as outputs, is right. So the named "
@@ -31,8 +31,8 @@ _REBUILT_IS_RIGHT = {
 }
 
 
-class Finding(NamedTuple):
-    """A comparison, with what it takes to look into it."""
+class Evidence(NamedTuple):
+    """A comparison, with its errors and the inputs that it was made on."""
 
     comparison: Comparison
     outcome: Outcome
@@ -44,7 +44,7 @@ class Finding(NamedTuple):
 class _Case(NamedTuple):
     model: ir.Model | None
     feed: Arrays
-    call: reproducer.Call
+    call: reproducer.CheckCall
 
 
 @dataclass
@@ -55,74 +55,74 @@ class Locator:
     tested: ModelFile
     with_bodies: ModelFile
     rebuilder: Rebuilder | None
-    call: reproducer.Call
+    call: reproducer.CheckCall
     folder: files.PathLike | None
     rerun: Callable[..., CheckReport]
 
-    def locate(self, finding: Finding, report: CheckReport) -> Finding:
-        """Fill in the report's `mismatch` and `layers`, and return the finding at the first wrong tensor."""
-        subject = finding.subject
+    def locate(self, evidence: Evidence, report: CheckReport) -> Evidence:
+        """Fill in the report's `mismatch` and `layers`, and return the evidence at the first wrong tensor."""
+        subject = evidence.subject
         if isinstance(subject, NodeRun):
-            mismatch = Mismatch(str(subject.node.node.outputs[0].name), subject.node.label, finding.comparison)
+            mismatch = Mismatch(str(subject.node.node.outputs[0].name), subject.node.label, evidence.comparison)
         else:
-            mismatch = Mismatch(subject, _producer(self.original, subject), finding.comparison)
+            mismatch = Mismatch(subject, _producer(self.original, subject), evidence.comparison)
         report.mismatch = mismatch
         if reproducer.is_reproducer(self.original):
-            return finding
-        case = _Case(None, finding.feed, self.call)
+            return evidence
+        case = _Case(None, evidence.feed, self.call)
         if isinstance(subject, NodeRun):
             owner = self.tested if subject.node in self.tested.custom_nodes else self.with_bodies
-            case = _Case(*node_model(subject.node, subject.inputs, owner.model), reproducer.Call(self.call.model))
+            case = _Case(*node_model(subject.node, subject.inputs, owner.model), reproducer.CheckCall(self.call.model))
         else:
             try:
-                if traced := self._follow(finding, report):
-                    finding, report.mismatch, case = traced
+                if traced := self._follow(evidence, report):
+                    evidence, report.mismatch, case = traced
                 else:
-                    mismatch.note = _REBUILT_IS_RIGHT.get(finding.comparison.stage, "")
+                    mismatch.note = _REBUILT_IS_RIGHT.get(evidence.comparison.stage, "")
             except DeformkitError as error:
                 mismatch.note = f"The tensors before it could not be seen: {error}"
         self._save(report.mismatch, case, self.folder)
-        return finding
+        return evidence
 
-    def investigate(self, suspect: Finding, report: CheckReport) -> Finding | None:
+    def investigate(self, suspect: Evidence, report: CheckReport) -> Evidence | None:
         """Later layers can dilute a fault. It fails the check only if its node is wrong alone too, on right inputs."""
         if reproducer.is_reproducer(self.original):
             return None
         with suppress(DeformkitError), TemporaryDirectory(prefix="deformkit-") as scratch:
             if traced := self._follow(suspect, report):
-                finding, mismatch, case = traced
+                evidence, mismatch, case = traced
                 self._save(trial := replace(mismatch), case, scratch)
                 if trial.reproduces:
                     report.mismatch = mismatch
-                    report.comparisons.append(finding.comparison)
+                    report.comparisons.append(evidence.comparison)
                     self._save(mismatch, case, self.folder)
-                    return finding
+                    return evidence
         return None
 
-    def _follow(self, finding: Finding, report: CheckReport) -> tuple[Finding, Mismatch, _Case] | None:
-        stage, (trace, side) = finding.comparison.stage, self._trace(finding)
-        culprit = trace.first_wrong(side, str(finding.subject) if finding.outcome.status == Status.PASSED else None)
-        report.layers = [_row(finding, trace, name) for name in trace.shared if name in trace.outcomes]
+    def _follow(self, evidence: Evidence, report: CheckReport) -> tuple[Evidence, Mismatch, _Case] | None:
+        stage, (trace, side) = evidence.comparison.stage, self._trace(evidence)
+        culprit = trace.first_wrong(side, str(evidence.subject) if evidence.outcome.status == Status.PASSED else None)
+        report.layers = [_row(evidence, trace, name) for name in trace.shared if name in trace.outcomes]
         if culprit is None:
             return None
-        row, call = _row(finding, trace, culprit), self.call._replace(engine=None)
+        row, call = _row(evidence, trace, culprit), self.call._replace(engine=None)
         if stage != Stage.CONVERSION:  # the node is one of the converted model
             as_tested = self.call._replace(precision=None, portable=False)
-            call = as_tested if self.rebuilder and stage == self.rebuilder.stage else reproducer.Call(call.model)
+            call = as_tested if self.rebuilder and stage == self.rebuilder.stage else reproducer.CheckCall(call.model)
         return (
-            finding._replace(comparison=row, outcome=trace.outcomes[culprit], subject=culprit),
+            evidence._replace(comparison=row, outcome=trace.outcomes[culprit], subject=culprit),
             Mismatch(culprit, _producer(trace.truth, culprit), row),
             _Case(*reproducer.cut_out(trace, culprit), call._replace(tolerance=row.tolerance)),
         )
 
-    def _trace(self, finding: Finding) -> tuple[Trace, Side]:
-        stage, feed, tolerance = finding.comparison.stage, finding.feed, finding.comparison.tolerance
+    def _trace(self, evidence: Evidence) -> tuple[Trace, Side]:
+        stage, feed, tolerance = evidence.comparison.stage, evidence.feed, evidence.comparison.tolerance
         assert tolerance is not None
         if self.rebuilder and stage == self.rebuilder.stage:
             source = self.rebuilder.source
             # While the outputs are right, what the precision itself loses inside the model is no fault.
-            reference = partial(Kernels, rounded=finding.outcome.status == Status.PASSED)
-            return Trace(source, source, feed, tolerance, reference), partial(_in_runtime, self.rebuilder, finding)
+            reference = partial(Kernels, rounded=evidence.outcome.status == Status.PASSED)
+            return Trace(source, source, feed, tolerance, reference), partial(_in_runtime, self.rebuilder, evidence)
         is_conversion = stage == Stage.CONVERSION
         truth, tested = (self.original, self.tested) if is_conversion else (self.with_bodies, self.with_bodies)
 
@@ -153,11 +153,11 @@ class Locator:
             mismatch.note = "The error builds up over the layers before it, or needs the nodes around it"
 
 
-def _in_runtime(rebuilder: Rebuilder, finding: Finding, names: list[str]) -> tuple[Arrays, list[np.ndarray]]:
+def _in_runtime(rebuilder: Rebuilder, evidence: Evidence, names: list[str]) -> tuple[Arrays, list[np.ndarray]]:
     runtime = rebuilder.showing(names)
-    if finding.earlier_feed:  # a stale result needs a run before it
-        runtime.run(finding.earlier_feed)
-    outputs = runtime.run(finding.feed)
+    if evidence.earlier_feed:  # a stale result needs a run before it
+        runtime.run(evidence.earlier_feed)
+    outputs = runtime.run(evidence.feed)
     return outputs, [outputs[name] for name in chosen_names(rebuilder.source)]
 
 
@@ -166,11 +166,11 @@ def _producer(source: ModelFile, name: str) -> str:
     return node_label(node) if node else "the model's inputs"
 
 
-def _row(finding: Finding, trace: Trace, name: str) -> Comparison:
+def _row(evidence: Evidence, trace: Trace, name: str) -> Comparison:
     status, detail, relative, worst = trace.outcomes[name][:4]
     node = trace.values[name].producer()
     subject = f"{node.op_type if node else 'input'} {name!r}"
     status = Status.NOT_RUN if trace.outcomes[name].is_vacuous else status
     return replace(
-        finding.comparison, subject=subject, status=status, detail=detail, relative_error=relative, worst_error=worst
+        evidence.comparison, subject=subject, status=status, detail=detail, relative_error=relative, worst_error=worst
     )

@@ -1,15 +1,15 @@
 """One self-contained HTML page of a check: the verdict, a heat map, and the error by layer. It holds no script."""
 
 import base64
+import io
 import math
-import struct
-import zlib
 from collections.abc import Iterator, Sequence
 from html import escape
 
 import numpy as np
+from PIL import Image
 
-from deformkit.checking.locating import Finding
+from deformkit.checking.locating import Evidence
 from deformkit.checking.report import HEADINGS, CheckReport, Comparison
 from deformkit.comparing.compare import LOCAL_FACTOR, Status
 from deformkit.comparing.reference import NodeRun
@@ -34,11 +34,11 @@ figure img { width: 260px; image-rendering: pixelated; border: 1px solid #8a94a3
 """
 
 
-def page(report: CheckReport, finding: Finding | None) -> str:
-    return "\n".join(_parts(report, finding))
+def page(report: CheckReport, evidence: Evidence | None) -> str:
+    return "\n".join(_parts(report, evidence))
 
 
-def _parts(report: CheckReport, finding: Finding | None) -> Iterator[str]:
+def _parts(report: CheckReport, evidence: Evidence | None) -> Iterator[str]:
     yield '<!DOCTYPE html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
     policy = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
     yield f'<meta http-equiv="Content-Security-Policy" content="{policy}">'
@@ -48,8 +48,8 @@ def _parts(report: CheckReport, finding: Finding | None) -> Iterator[str]:
     yield from (f'<p class="note">For this check: {escape(line)}</p>' for line in report.conversion)
     if report.mismatch:
         yield f"<pre>{escape(str(report.mismatch))}</pre>"
-    if finding and finding.outcome.errors is not None:
-        yield from _heat_maps(finding, finding.outcome.errors)
+    if evidence and evidence.outcome.errors is not None:
+        yield from _heat_maps(evidence, evidence.outcome.errors)
     yield "<h2>Error by layer</h2>"
     yield '<p class="note">Bars are relative L2 errors, on a log scale from 1e-8 to 10. A line is the tolerance.</p>'
     first = report.mismatch.comparison if report.mismatch else None
@@ -74,12 +74,8 @@ def _table(rows: Sequence[Comparison], first: Comparison | None, is_brief: bool 
             bar = f'<b style="width:{_share(error)}"></b><i style="left:{_share(row.tolerance or 0)}"></i>'
             bar = f'<div class="bar">{bar}</div>'
         classes = "failed" * (row.status == Status.FAILED) + " first" * (row == first)
-        cells = (
-            escape(row.subject),
-            row.status,
-            bar,
-            escape(row.detail.partition(" (allowed")[0] if is_brief else row.detail),
-        )
+        detail = row.detail.partition(" (allowed")[0] if is_brief else row.detail
+        cells = escape(row.subject), row.status, bar, escape(detail)
         yield f'<tr class="{classes}">{"".join(f"<td>{cell}</td>" for cell in cells)}</tr>'
     yield "</table>"
 
@@ -89,10 +85,10 @@ def _share(error: float) -> str:
     return f"{np.interp(math.log10(max(error, 10.0**low)), (low, high), (0, 100)):.1f}%"
 
 
-def _heat_maps(finding: Finding, errors: np.ndarray) -> Iterator[str]:
-    row, rank = finding.comparison, errors.ndim
+def _heat_maps(evidence: Evidence, errors: np.ndarray) -> Iterator[str]:
+    row, rank = evidence.comparison, errors.ndim
     axes = list(range(max(rank - 2, 0), rank))
-    if isinstance(finding.subject, NodeRun) and finding.subject.node.kernel.operator.inputs[0].axes[1] == "H":
+    if isinstance(evidence.subject, NodeRun) and evidence.subject.node.kernel.operator.inputs[0].axes[1] == "H":
         axes = [1, 2]  # channels last
     images = errors if rank > 2 else errors.reshape(1, -1, errors.shape[-1])
     images = images.max(tuple(axis for axis in range(1, rank) if axis not in axes)) if rank > 3 else images
@@ -123,14 +119,7 @@ def _pooled(image: np.ndarray) -> np.ndarray:
 
 def _png(shades: np.ndarray) -> str:
     palette = np.transpose([np.interp(range(256), list(_SHADES), part) for part in zip(*_SHADES.values(), strict=True)])
-    chunks = {
-        b"IHDR": struct.pack(">2I5B", *shades.shape[::-1], 8, 3, 0, 0, 0),
-        b"PLTE": palette.astype(np.uint8).tobytes(),
-        b"IDAT": zlib.compress(np.pad(shades, ((0, 0), (1, 0))).tobytes()),  # each line starts with its filter, none
-        b"IEND": b"",
-    }
-    png = b"\x89PNG\r\n\x1a\n" + b"".join(
-        struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
-        for kind, data in chunks.items()
-    )
-    return f"data:image/png;base64,{base64.b64encode(png).decode()}"
+    image, png = Image.fromarray(shades), io.BytesIO()
+    image.putpalette(palette.astype(np.uint8).tobytes())
+    image.save(png, "PNG")
+    return f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"

@@ -1,4 +1,8 @@
-"""See inside an engine or a GPU session, by making it again with more outputs."""
+"""See inside an engine or a GPU session, by making it again with more outputs.
+
+The new one may get other kernels, and settle near ties otherwise. So its choices are tried only after those that
+`comparing.ties` reads from the outputs of the engine under test.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
@@ -11,7 +15,7 @@ import numpy as np
 
 from deformkit.building.build import build
 from deformkit.checking.report import Stage
-from deformkit.comparing.choices import Arrays, choosing_nodes
+from deformkit.comparing.choices import choosing_nodes
 from deformkit.core.errors import DeformkitError
 from deformkit.core.files import PathLike
 from deformkit.core.shapes import Profile
@@ -20,6 +24,7 @@ from deformkit.graph.model_file import ModelFile
 from deformkit.graph.queries import INT64, infer_shapes
 from deformkit.graph.saving import save
 from deformkit.runtimes import Runtime, Settings
+from deformkit.runtimes.base import Arrays
 from deformkit.runtimes.ort.runtime import OrtRuntime
 
 
@@ -67,7 +72,7 @@ class Rebuilder(ABC):
             return None
 
     def choices(self, feed: Arrays, thresholds: Iterable[str]) -> Iterator[tuple[list[np.ndarray], Arrays]]:
-        """What the rebuilt one chooses, and its thresholds' results. The user's does the same on the same kernels."""
+        """The indices that a rebuilt runtime chooses, and its outputs, which include the thresholds' results."""
         values = by_name(self.source)
         self._thresholds = [name for name in thresholds if name in values]
         if self._showing_choices:
@@ -98,7 +103,7 @@ class EngineRebuilder(Rebuilder):
 
 
 def open_engine(path: PathLike, settings: Settings | None = None) -> Runtime:
-    """Whatever its name ends in."""
+    """Open a TensorRT engine, whatever its file's suffix."""
     from deformkit.runtimes.tensorrt import runtime
 
     return runtime.open_file(path, settings or Settings())

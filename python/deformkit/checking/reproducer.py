@@ -12,7 +12,6 @@ import numpy as np
 import onnx_ir as ir
 
 from deformkit.checking.tracing import Trace
-from deformkit.comparing.choices import Arrays
 from deformkit.core import files
 from deformkit.core.errors import InputError
 from deformkit.data.feeds import write_arrays
@@ -20,6 +19,7 @@ from deformkit.graph.cutting import by_name, part
 from deformkit.graph.model_file import ModelFile
 from deformkit.graph.queries import operands
 from deformkit.graph.saving import save
+from deformkit.runtimes.base import Arrays
 
 _METADATA_KEY = "deformkit.reproducer"
 _LONGEST_PREFIX = 50
@@ -29,7 +29,7 @@ def is_reproducer(source: ModelFile) -> bool:
     return _METADATA_KEY in source.model.metadata_props
 
 
-class Call(NamedTuple):
+class CheckCall(NamedTuple):
     """The arguments of `check`."""
 
     model: Path
@@ -97,7 +97,7 @@ def new_folder(model: Path, parent: files.PathLike | None) -> Iterator[Path]:
         raise InputError(f"{error.strerror}. Name another folder with --reproducer") from None
 
 
-def write(folder: Path, model: ir.Model | None, feed: Arrays, call: Call) -> Call:
+def write(folder: Path, model: ir.Model | None, feed: Arrays, call: CheckCall) -> CheckCall:
     """Without a `model`, the reproducer is only the inputs, for the model of `call`."""
     write_arrays(folder / "inputs.npz", feed)
     if model is not None:

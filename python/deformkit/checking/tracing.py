@@ -8,24 +8,24 @@ import numpy as np
 import onnx_ir as ir
 
 from deformkit.checking.rebuilding import chosen_names
-from deformkit.comparing.choices import Arrays, Pins
-from deformkit.comparing.compare import Outcome, Status
+from deformkit.comparing.choices import Pins
+from deformkit.comparing.compare import Outcome
 from deformkit.comparing.reference import Bodies, Kernels
 from deformkit.comparing.slack import measure_slack
-from deformkit.comparing.steps import threshold_names
+from deformkit.comparing.thresholds import threshold_names
 from deformkit.graph.cutting import by_name, measuring, tapped
 from deformkit.graph.dependence import Dependence
 from deformkit.graph.model_file import ModelFile
 from deformkit.graph.queries import infer_shapes, operands
+from deformkit.runtimes.base import Arrays
 
 # Runs the side under test. It returns the model's outputs and the named tensors, and the indices of each choice.
 Side = Callable[[list[str]], tuple[Arrays, list[np.ndarray]]]
 
 _ELEMENTS_PER_ROUND = 1 << 27
 _TENSORS_PER_ROUND = 400
-_CARRIED = (
-    0.25  # of the error allowed, or of a smaller one in the output. A tensor with less has not carried the fault on
-)
+# A tensor has passed a fault on only if it has this share of the allowed error, or of the output's if that is smaller.
+_CARRIED = 0.25
 
 
 class Trace:
@@ -104,11 +104,11 @@ class Trace:
         for name in self.shared:
             if name in result.outputs and name not in self.outcomes:
                 outcome = slack.compare(name, actual[name], result.outputs[name])
-                self.outcomes[name] = outcome if _is_wrong(outcome) else outcome._replace(errors=None)
+                self.outcomes[name] = outcome if outcome.is_wrong else outcome._replace(errors=None)
 
     def _culprit(self, suspect: str | None) -> str | None:
         """The first of the wrong tensors whose error reaches a wrong output. Rounding can spoil others harmlessly."""
-        wrong = {name for name, outcome in self.outcomes.items() if _is_wrong(outcome)}
+        wrong = {name for name, outcome in self.outcomes.items() if outcome.is_wrong}
         ends = [name for name in self._outputs if name in self.outcomes and (name in wrong or name == suspect)]
         least = _CARRIED * min([1, *(self.outcomes[name].excess for name in ends)])
         reached = self._before(ends, lambda name: name not in self.outcomes or self.outcomes[name].excess > least)
@@ -124,7 +124,3 @@ class Trace:
 
 def _is_float(value: ir.Value) -> bool:
     return isinstance(value.type, ir.TensorType) and value.type.dtype.is_floating_point()
-
-
-def _is_wrong(outcome: Outcome) -> bool:
-    return outcome.status == Status.FAILED and not outcome.is_vacuous

@@ -3,7 +3,7 @@
 Rounding decides a near tie, and with it all that follows. Two runs are therefore compared on the same choices.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,8 +12,8 @@ import onnx_ir as ir
 
 from deformkit.graph.editing import Nodes
 from deformkit.graph.queries import FLOAT, INT64, name_of, op_of
+from deformkit.runtimes.base import Arrays
 
-Arrays = Mapping[str, np.ndarray]
 # The indices [..., k] to use, by the number of the choice, and what to add to a threshold's input, by its tensor.
 Pins = Mapping[Any, np.ndarray]
 _MASKED = 6e4  # a score beyond this marks a place that is not to be chosen
@@ -118,6 +118,9 @@ class Result(NamedTuple):
         """The thresholds that decided otherwise in another run of the same model."""
         pairs = zip(self.thresholds.values(), other.thresholds.values(), strict=True)
         return [ours.name for ours, theirs in pairs if not np.array_equal(ours.decided, theirs.decided)]
+
+
+Rerun = Callable[[Pins], Result]  # runs the reference on the same inputs, with these choices
 
 
 class Chooser:

@@ -19,7 +19,7 @@ _OPERATORS_THAT_ONLY_COPY = ("TINShift", "PSAMask")
 _SMALLEST_SLICE = 512  # elements. In fewer, one sensitive row of a detector would stand out
 _SMALLEST_ROW = 16
 _VISIBLE_CHANGE = 1 / 8  # of a tolerance, which is still more than rounding takes away
-_LARGEST = 3e38
+INFINITE = 3e38  # from here on: models mark places with fp32's largest number, which is infinite in a half type
 _SMALLEST_MARK, _MARK_GAP = 1e4, 100
 
 
@@ -37,6 +37,10 @@ class Outcome(NamedTuple):
     excess: float = math.inf  # the error as a multiple of what is allowed
     errors: np.ndarray | None = None  # of each element, over that magnitude. Infinite where only one side is a number
     is_vacuous: bool = False  # it failed although the two sides are the same
+
+    @property
+    def is_wrong(self) -> bool:
+        return self.status == Status.FAILED and not self.is_vacuous
 
 
 def node_tolerance(op_type: str, dtype: ir.DataType) -> float:
@@ -56,10 +60,10 @@ def compare(actual: np.ndarray, expected: np.ndarray, tolerance: float) -> Outco
     kind = np.float64 if is_exact or np.float64 in (actual.dtype, expected.dtype) else np.float32
     got, wanted = np.atleast_1d(actual.astype(kind, copy=False), expected.astype(kind, copy=False))
     peak, has_marks = _peak(wanted), False
-    if not (peak < _SMALLEST_MARK and _peak(got) < _LARGEST):
-        if failure := _unlike_specials(got, wanted):
+    if not (peak < _SMALLEST_MARK and _peak(got) < INFINITE):
+        if failure := _compare_nan_and_infinity(got, wanted):
             return failure
-        marks = _marks(wanted) & np.isclose(got, wanted, tolerance, 0) & (not is_exact) | (np.abs(wanted) > _LARGEST)
+        marks = _marks(wanted) & np.isclose(got, wanted, tolerance, 0) & (not is_exact) | (np.abs(wanted) > INFINITE)
         got, wanted, has_marks = np.where(marks, 0, got), np.where(marks, 0, wanted), bool(marks.any())
         peak = _peak(wanted)
     if not peak:
@@ -69,7 +73,7 @@ def compare(actual: np.ndarray, expected: np.ndarray, tolerance: float) -> Outco
         return _vacuous(f"both sides are {what}, which proves nothing. Pass real data with --inputs")
 
     with np.errstate(over="ignore"):
-        errors = np.minimum(np.abs(got - wanted) / kind(peak), _LARGEST, dtype=kind)
+        errors = np.minimum(np.abs(got - wanted) / kind(peak), INFINITE, dtype=kind)
     reference = wanted / kind(peak)
     mean_square = float(_squares(reference)) / wanted.size
     relative, worst = math.sqrt(_squares(errors) / wanted.size / mean_square), float(errors.max())
@@ -142,14 +146,13 @@ def _vacuous(detail: str) -> Outcome:
     return Outcome(Status.FAILED, detail, is_vacuous=True)
 
 
-def _unlike_specials(got: np.ndarray, wanted: np.ndarray) -> Outcome | None:
+def _compare_nan_and_infinity(got: np.ndarray, wanted: np.ndarray) -> Outcome | None:
     differ = np.isnan(got) != np.isnan(wanted)
     for values, whose in ((wanted, "the reference"), (got, "the result")):
         if count := np.isnan(values).sum():
             detail = f"{whose} holds NaN, in {count} of {values.size} elements"
             return Outcome(Status.FAILED, detail, errors=_flagged(differ)) if differ.any() else _vacuous(detail)
-    # Models mark places with fp32's largest number, which is infinite in a half type.
-    got_sign, wanted_sign = (np.sign(values) * (np.abs(values) > _LARGEST) for values in (got, wanted))
+    got_sign, wanted_sign = (np.sign(values) * (np.abs(values) > INFINITE) for values in (got, wanted))
     differ = got_sign != wanted_sign
     if differ.any():
         return Outcome(Status.FAILED, f"only one side is infinite in {_region(differ)}", errors=_flagged(differ))
@@ -158,7 +161,7 @@ def _unlike_specials(got: np.ndarray, wanted: np.ndarray) -> Outcome | None:
 
 def _marks(wanted: np.ndarray) -> np.ndarray:
     """Where a model has put one huge number, such as -1e9 for a masked place. It would drown every other error."""
-    sizes = np.where(np.abs(wanted) > _LARGEST, 0, np.abs(wanted))
+    sizes = np.where(np.abs(wanted) > INFINITE, 0, np.abs(wanted))
     marks = sizes > _peak(sizes) / 2
     rest = sizes.max(where=~marks, initial=0)
     return marks & (_peak(sizes) >= _SMALLEST_MARK and 0 < rest < _peak(sizes) / _MARK_GAP)
@@ -182,7 +185,7 @@ def _region(wrong: np.ndarray) -> str:
 
 
 def _pattern(got: np.ndarray, wanted: np.ndarray, wrong: np.ndarray, allowed: float) -> list[str]:
-    """What kind of fault it looks like."""
+    """Remarks on where the wrong elements lie, such as on the border only."""
     if not got.any():
         return ["the result is all zero"]
     if not wrong.any():

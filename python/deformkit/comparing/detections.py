@@ -1,18 +1,19 @@
 """Work out, from an engine's detections, which boxes its NonMaxSuppression nodes kept. As in ties.py, it is a guess.
 
 The reference's outputs hold the very scores that went into the node, which tells the box behind each of its rows.
-Other boxes are put through the rest of the model until each of the engine's rows has found its like.
+Other boxes are put through the rest of the model until each of the engine's rows has a match.
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
-from deformkit.comparing.choices import Arrays, Pins, Result
+from deformkit.comparing.choices import Pins, Rerun, Result
 from deformkit.comparing.suppression import Suppression
+from deformkit.runtimes.base import Arrays
 
 _RUNS = 8
 _OTHER_IMAGE = 1e3  # as a distance between rows
@@ -29,7 +30,7 @@ class _Column(NamedTuple):
         return outputs[self.name] if self.place is None else outputs[self.name][..., self.place]
 
 
-def kept_boxes(actual: Arrays, run: Callable[[Pins], Result], own: Result, tolerance: float) -> Pins:
+def kept_boxes(actual: Arrays, run: Rerun, own: Result, tolerance: float) -> Pins:
     nodes = {number: choice for number, choice in enumerate(own.choices) if isinstance(choice, Suppression)}
     shown = {
         number: actual[name]
@@ -101,7 +102,7 @@ class _Pool:
                 boxes[s].pop(0) if boxes[s] else () for s in self._column.of(result.outputs).ravel().tolist()
             ]
 
-    def search(self, run: Callable[[Pins], Result]) -> list[_Box]:
+    def search(self, run: Rerun) -> list[_Box]:
         """The box behind each of the engine's rows."""
         theirs = self._features(self._actual)
         if theirs.shape[1] != len(self._scale):
@@ -110,14 +111,14 @@ class _Pool:
         self._add(self._own)
         for runs in range(_RUNS + 1):
             boxes, distances = self._match(theirs / self._scale)
-            lost = scores[distances > self._tolerance / 2]
-            if not len(lost) or runs == _RUNS:
+            unmatched = scores[distances > self._tolerance / 2]
+            if not len(unmatched) or runs == _RUNS:
                 break
-            self._add(run({number: self._untried(number, lost) for number in self._nodes}))
+            self._add(run({number: self._untried(number, unmatched) for number in self._nodes}))
         return boxes
 
     def _match(self, theirs: np.ndarray) -> tuple[list[_Box], np.ndarray]:
-        """The rows that have the nearest like choose first, among those that are free."""
+        """Match the engine's rows to the pool's greedily, closest pair first."""
 
         def distances_to(row: np.ndarray) -> np.ndarray:
             return np.abs(self._rows - row).max(1)
@@ -132,9 +133,9 @@ class _Pool:
                 boxes[place], taken[nearest] = self._boxes[nearest], math.inf
         return boxes, distances
 
-    def _untried(self, number: int, lost: np.ndarray) -> np.ndarray:
-        """For each image, the boxes that are not in the pool, and whose scores are nearest to one of `lost`."""
-        node, lost = self._nodes[number], np.sort(lost)
+    def _untried(self, number: int, unmatched: np.ndarray) -> np.ndarray:
+        """For each image, the boxes that are not in the pool, and whose scores are nearest to one of `unmatched`."""
+        node, unmatched = self._nodes[number], np.sort(unmatched)
         is_tried = np.zeros(node.scores.shape[:3], bool)
         for box in self._boxes:
             if box[:1] == (number,):
@@ -142,7 +143,7 @@ class _Pool:
         rows = node.candidates(self._tolerance)
         rows = rows[~is_tried[*rows.T]]
         scores = node.scores_of(rows)
-        after = np.searchsorted(lost, scores)
-        gaps = np.abs(lost.take([after - 1, after], mode="clip") - scores).min(0)
+        after = np.searchsorted(unmatched, scores)
+        gaps = np.abs(unmatched.take([after - 1, after], mode="clip") - scores).min(0)
         rows = rows[np.argsort(gaps, kind="stable")]
         return np.concatenate([rows[rows[:, 0] == image][: self._per_run] for image in range(len(node.scores))])

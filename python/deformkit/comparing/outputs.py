@@ -1,21 +1,21 @@
 """Compare a model's outputs with a reference that settles near ties the same way."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
 
-from deformkit.comparing.choices import Arrays, Pins, Result
+from deformkit.comparing.choices import Pins, Rerun, Result
 from deformkit.comparing.compare import Outcome, Status
 from deformkit.comparing.slack import Slack, measure_slack, summary
 from deformkit.comparing.ties import guess_choices, thresholds_shown
 from deformkit.core.errors import InputError
+from deformkit.runtimes.base import Arrays
 
 Outcomes = dict[str, Outcome]  # by output
-_Run = Callable[[Pins], Result]
 _SETTLED = "with near ties settled alike"
 
 
-def compare_runs(actual: Result, run: _Run, own: Result | None, tolerance: float) -> Outcomes:
+def compare_runs(actual: Result, run: Rerun, own: Result | None, tolerance: float) -> Outcomes:
     """`run` runs the reference, and `own` is what it gives without pins, if that is known already."""
     strict = Slack(tolerance, tolerance)
     if own is None and actual.choices:  # one run is usually enough, if it is the one on the same choices
@@ -33,7 +33,7 @@ def compare_runs(actual: Result, run: _Run, own: Result | None, tolerance: float
 
 
 def compare_engine(
-    actual: Arrays, run: _Run, own: Result, tolerance: float, hints: Iterable[tuple[Pins, Arrays]] | None
+    actual: Arrays, run: Rerun, own: Result, tolerance: float, hints: Iterable[tuple[Pins, Arrays]] | None
 ) -> Outcomes:
     """An engine shows only its outputs. `hints` are further guesses at its rankings and at its thresholds' results.
 
@@ -50,7 +50,7 @@ def compare_engine(
 
 
 def _settle(
-    actual: Arrays, run: _Run, own: Result, slack: Slack, guesses: list[Iterable[Pins]], note: str | None
+    actual: Arrays, run: Rerun, own: Result, slack: Slack, guesses: list[Iterable[Pins]], note: str | None
 ) -> Outcomes:
     """`note` goes with a failure. It is None if the guess is certain, and then the fault of a choice is the note."""
     best = _compare_all(actual, own, slack)
@@ -67,7 +67,7 @@ def _settle(
     return _noted(best, Status.FAILED, note or "near ties do not explain it")
 
 
-def _runs(guesses: list[Iterable[Pins]], run: _Run) -> Iterator[Result]:
+def _runs(guesses: list[Iterable[Pins]], run: Rerun) -> Iterator[Result]:
     """A wrong guess may be one that the model can't run on, and so may the runs that lead to a guess."""
     for series in guesses:
         with suppress(InputError):
@@ -85,7 +85,7 @@ def _compare_all(outputs: Arrays, expected: Result, slack: Slack) -> Outcomes:
 
 
 def _agree(outcomes: Outcomes) -> bool:
-    return all(outcome.status == Status.PASSED or outcome.is_vacuous for outcome in outcomes.values())
+    return not any(outcome.is_wrong for outcome in outcomes.values())
 
 
 def _total_error(outcomes: Outcomes) -> float:

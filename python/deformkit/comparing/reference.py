@@ -12,16 +12,17 @@ import onnx_ir as ir
 import onnxruntime as ort
 from onnx_ir.passes.common import RemoveUnusedFunctionsPass
 
-from deformkit.comparing.choices import Arrays, Chooser, Pins, Result, choosing_nodes
-from deformkit.comparing.steps import Steps
+from deformkit.comparing.choices import Chooser, Pins, Result, choosing_nodes
 from deformkit.comparing.suppression import Suppressor
+from deformkit.comparing.thresholds import ThresholdControls
 from deformkit.data.roles import BATCH_AXES
 from deformkit.graph.editing import Nodes, fix_names
 from deformkit.graph.model_file import CustomNode, ModelFile
 from deformkit.graph.queries import FLOAT, HALF_TYPES, inputs_of, values
 from deformkit.graph.taps import Tap
 from deformkit.graph.weights import tensors
-from deformkit.graph.widening import widen
+from deformkit.graph.widening import widen, widened
+from deformkit.runtimes.base import Arrays
 from deformkit.runtimes.ort.session import CPU_PROVIDER, Session, read_weights_beside, translated_errors, trial_options
 
 _LARGE = 1 << 21  # elements
@@ -48,10 +49,6 @@ def dtypes_in(model: ir.Model) -> set[ir.DataType | None]:
     }
 
 
-def _widen(array: np.ndarray) -> np.ndarray:
-    return array.astype(np.float32) if array.dtype in (dtype.numpy() for dtype in HALF_TYPES) else array
-
-
 def _options() -> ort.SessionOptions:
     options = trial_options()
     options.add_session_config_entry("session.disable_quant_qdq", "1")  # its integer kernels round in their own way
@@ -60,7 +57,7 @@ def _options() -> ort.SessionOptions:
 
 def _run(session: ort.InferenceSession, feed: Arrays) -> dict[str, np.ndarray]:
     with translated_errors("these inputs"):
-        outputs = session.run(None, {name: _widen(array) for name, array in feed.items()})
+        outputs = session.run(None, {name: widened(array) for name, array in feed.items()})
     return {output.name: np.asarray(array) for output, array in zip(session.get_outputs(), outputs, strict=True)}
 
 
@@ -73,10 +70,11 @@ class _Reference:
         results = [value for node in model.graph.all_nodes() for value in node.outputs] if rounded else []
         halves = {value: value.dtype for value in results if isinstance(value.type, ir.TensorType)}
         widen(model)
-        self._steps = Steps(self._source)
+        self._thresholds = ThresholdControls(self._source)
         for value, dtype in halves.items():
             if dtype in HALF_TYPES:
-                _round(value, dtype)
+                casts = Nodes()
+                casts.replace(value, casts.cast(casts.cast(value, dtype), FLOAT))
         self._choosers: list[Chooser | Suppressor] = [
             (Suppressor if node.op_type == "NonMaxSuppression" else Chooser)(node, number)
             for number, node in enumerate(choosing_nodes(model))
@@ -87,24 +85,18 @@ class _Reference:
         return self._evaluate(self._session, feed, pins)
 
     def _evaluate(self, session: ort.InferenceSession, feed: Arrays, pins: Pins | None) -> Result:
-        pinned = {**feed, **self._steps.feed(pins or {})}
+        pinned = {**feed, **self._thresholds.feed(pins or {})}
         for number, chooser in enumerate(self._choosers):
             pinned |= chooser.feed((pins or {}).get(number))
         outputs = _run(session, pinned)
         choices = [chooser.take(outputs) for chooser in self._choosers]
-        return Result(outputs, choices, self._steps.take(outputs), self._steps.quantizer)
+        return Result(outputs, choices, self._thresholds.take(outputs), self._thresholds.quantizer)
 
     def as_pins(self, chosen: list[np.ndarray]) -> Pins:
         """From the indices that each of the `choosing_nodes` gave in a run of this model, or of a conversion of it."""
         if len(chosen) != len(self._choosers):
             return {}
         return {number: self._choosers[number].as_pin(indices) for number, indices in enumerate(chosen)}
-
-
-def _round(value: ir.Value, dtype: ir.DataType) -> None:
-    casts = Nodes()
-    casts.replace(value, casts.cast(casts.cast(value, dtype), FLOAT))
-    casts.nodes[0].replace_input_with(0, value)
 
 
 def _restore_types(custom: CustomNode) -> None:
@@ -116,7 +108,6 @@ def _restore_types(custom: CustomNode) -> None:
     if (dtype := custom.dtypes[0]) != FLOAT:
         output, back = node.outputs[0], Nodes()
         back.replace(output, back.op("Cast", output, to=FLOAT))
-        back.nodes[0].replace_input_with(0, output)
         output.type = ir.TensorType(dtype)
 
 
@@ -163,10 +154,6 @@ class Kernels(_Reference):
                 runs.append(NodeRun(custom, inputs, output))
         return result, runs
 
-    def run(self, feed: Arrays) -> tuple[dict[str, np.ndarray], list[NodeRun]]:
-        result, runs = self.observe(feed)
-        return result.outputs, runs
-
 
 class Bodies(_Reference):
     """Runs a model, or one of its nodes, in stock onnxruntime."""
@@ -190,7 +177,7 @@ class Bodies(_Reference):
 
     def run_node(self, run: NodeRun) -> np.ndarray:
         """A large batch goes image by image, because a body needs many times the memory of a kernel."""
-        inputs, batch = list(map(_widen, run.inputs)), len(run.output)
+        inputs, batch = list(map(widened, run.inputs)), len(run.output)
         images = [inputs]
         if run.is_large:
             is_batched = [entry.axes[0] in BATCH_AXES for entry in run.node.kernel.operator.inputs]

@@ -4,15 +4,15 @@ A quantizer has thousands of them, and each one that flips makes more flip after
 attention. No rebuilt engine repeats those unless it rounds exactly alike.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from deformkit.comparing.choices import Pins, Result, margin_of
+from deformkit.comparing.choices import Rerun, Result, margin_of
 from deformkit.comparing.compare import Outcome, Status, compare
-from deformkit.comparing.steps import QUANTIZERS
+from deformkit.comparing.thresholds import QUANTIZERS
 from deformkit.core.errors import InputError
 
 _QUANTIZER_NOISE = 1 / 16  # of the tolerance, which is about what rounding does to a tensor
@@ -23,7 +23,7 @@ _MOST = 0.3  # a relative error. Beyond it, agreement would prove nothing
 
 @dataclass
 class Slack:
-    """Without arguments beyond the first two, it allows nothing but the tolerance."""
+    """The error that near ties add to the tolerance. With `moved` empty, they add none."""
 
     tolerance: float
     tie_tolerance: float  # for the scores of the choices that come after such nodes
@@ -47,9 +47,7 @@ class Slack:
         return wide._replace(detail=f"{wide.detail}; {note}")
 
 
-def measure_slack(
-    run: Callable[[Pins], Result], own: Result, tolerance: float, thresholds: Iterable[str] = ()
-) -> Slack:
+def measure_slack(run: Rerun, own: Result, tolerance: float, thresholds: Iterable[str] = ()) -> Slack:
     """Runs the reference twice more, on `own`'s rankings, with its quantizers and `thresholds` nudged up and down."""
     slack, causes = Slack(tolerance, tolerance), [own.quantizer] if own.quantizer else []
     noise: dict[int | str, np.ndarray] = {QUANTIZERS: np.array(_QUANTIZER_NOISE * tolerance)} if own.quantizer else {}
@@ -83,5 +81,5 @@ def _distances(outcome: Outcome) -> np.ndarray:
 
 
 def summary(labels: list[str]) -> str:
-    """The first node, which is where the two sides part."""
+    """The first node, which is where the two sides start to differ."""
     return "".join(labels[:1]) + " and later nodes" * (len(set(labels)) > 1)

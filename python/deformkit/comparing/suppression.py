@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from deformkit.comparing.choices import Arrays, Choice, show
+from deformkit.comparing.choices import Choice, margin_of, show
 from deformkit.graph.editing import Nodes
 from deformkit.graph.queries import FLOAT, INT64, name_of
+from deformkit.runtimes.base import Arrays
 
 _OVERLAP_ROUNDING = 2  # times the tolerance
 _ALL = np.iinfo(np.int64).max
@@ -25,7 +26,7 @@ class Suppression(Choice):
 
     def tie(self, tolerance: float) -> np.ndarray:
         """How close two scores of an image must be to count as tied."""
-        return Choice("", self.scores.reshape(len(self.scores), -1), self.indices, True).margin(tolerance)[:, 0]
+        return margin_of(self.scores.reshape(len(self.scores), -1), tolerance)[:, 0]
 
     def candidates(self, tolerance: float) -> np.ndarray:
         """The rows that might be kept."""
@@ -96,7 +97,7 @@ class Suppression(Choice):
 
 
 class Suppressor:
-    """As `Chooser`, for a NonMaxSuppression node."""
+    """Gives a NonMaxSuppression node inputs that overrule it, and outputs that show what it did."""
 
     def __init__(self, node: ir.Node, number: int) -> None:
         self._label = f"{node.op_type} {name_of(node)!r}"

@@ -5,13 +5,14 @@ each is a near tie, and then compares every element as strictly as ever.
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from deformkit.comparing.choices import Arrays, Choice, Pins, Result
+from deformkit.comparing.choices import Choice, Pins, Rerun, Result
 from deformkit.comparing.detections import kept_boxes
 from deformkit.comparing.suppression import Suppression
+from deformkit.runtimes.base import Arrays
 
 # Each of these costs a run of the model.
 _RUNS_FOR_RUNNERS_UP = 4
@@ -21,7 +22,7 @@ _CLEARLY_NEARER = 4
 _UNCHANGED = 1e-3  # of the largest change
 
 
-def guess_choices(actual: Arrays, run: Callable[[Pins], Result], own: Result, tolerance: float) -> Iterator[Pins]:
+def guess_choices(actual: Arrays, run: Rerun, own: Result, tolerance: float) -> Iterator[Pins]:
     """Choices that might give `actual`, the cheapest guess first. `own` is the reference's run without pins."""
     if shown := thresholds_shown(actual, own):
         yield own.threshold_pins(shown, tolerance)
@@ -36,9 +37,7 @@ def guess_choices(actual: Arrays, run: Callable[[Pins], Result], own: Result, to
     yield from _guess_rankings(actual, run, own, -1, tolerance)
 
 
-def _guess_rankings(
-    actual: Arrays, run: Callable[[Pins], Result], own: Result, after: int, tolerance: float
-) -> Iterator[Pins]:
+def _guess_rankings(actual: Arrays, run: Rerun, own: Result, after: int, tolerance: float) -> Iterator[Pins]:
     """For the TopK and ArgMax nodes whose number is above `after`."""
     if any(actual[name].shape != array.shape for name, array in own.outputs.items()):
         return
@@ -93,15 +92,14 @@ def _choices_shown(actual: Arrays, own: Result, choices: Mapping[int, Choice]) -
     return shown
 
 
-_Trial = tuple[Choice, np.ndarray]  # a run's choice, and the distances [lists, k, k] from the engine's rows to its own
+# A run's choice, and the distances [lists, k, k] from the engine's rows to that run's.
+_Candidates = tuple[Choice, np.ndarray]
 
 
 class _RowSearch:
     """The outputs have a row for each index that TopK `number` chose. This finds the index behind each row."""
 
-    def __init__(
-        self, actual: Arrays, run: Callable[[Pins], Result], own: Result, number: int, tolerance: float
-    ) -> None:
+    def __init__(self, actual: Arrays, run: Rerun, own: Result, number: int, tolerance: float) -> None:
         self.number, self._run, self._tolerance = number, run, tolerance
         self._shape = own.choices[number].indices.shape
         self.count = self._shape[-1]
@@ -143,7 +141,7 @@ class _RowSearch:
             )
         return np.sqrt(np.abs(total))
 
-    def _trial(self, pins: Pins, indices: np.ndarray | None = None) -> _Trial:
+    def _candidates(self, pins: Pins, indices: np.ndarray | None = None) -> _Candidates:
         result = self._run(pins if indices is None else {**pins, self.number: indices})
         return result.choices[self.number], self._distances(result)
 
@@ -152,27 +150,27 @@ class _RowSearch:
         last = choice.scores_of(choice.indices).min(-1, keepdims=True)
         return int((choice.scores >= last - choice.margin(self._tolerance)).sum(-1).max()) - choice.indices.shape[-1]
 
-    def pool(self, pins: Pins, runs: int) -> list[_Trial]:
+    def pool(self, pins: Pins, runs: int) -> list[_Candidates]:
         """The rows of the best indices, and of the runners-up in the last ones' place."""
-        trials = [self._trial(pins)]
+        trials = [self._candidates(pins)]
         choice, count = trials[0][0], self.count
         ranking, end = choice.ranking, count + self._runners_up(choice)
         for start in range(count, end, max(count // 4, 1))[:runs]:
             extra = ranking[..., start : min(start + max(count // 4, 1), end)]
-            trials.append(self._trial(pins, np.concatenate([ranking[..., : count - extra.shape[-1]], extra], -1)))
+            trials.append(self._candidates(pins, np.concatenate([ranking[..., : count - extra.shape[-1]], extra], -1)))
         return trials
 
-    def shifted(self, pins: Pins) -> list[_Trial]:
+    def shifted(self, pins: Pins) -> list[_Candidates]:
         """Each index in the places near its own, for models such as DINO, which add a learned query to each place."""
-        trials = [self._trial(pins)]
+        trials = [self._candidates(pins)]
         ranking = trials[0][0].ranking[..., : self.count + _LARGEST_SHIFT]
         for shift in range(1, min(_LARGEST_SHIFT, self.count - 1) + 1):
-            trials.append(self._trial(pins, np.roll(ranking[..., : self.count], shift, -1)))
-            trials.append(self._trial(pins, np.roll(ranking, -shift, -1)[..., : self.count]))
+            trials.append(self._candidates(pins, np.roll(ranking[..., : self.count], shift, -1)))
+            trials.append(self._candidates(pins, np.roll(ranking, -shift, -1)[..., : self.count]))
         return trials
 
-    def match(self, trials: list[_Trial], same_row: bool = False) -> dict[int, np.ndarray]:
-        """Give each of the engine's rows the nearest index that is free and could stand there, nearest pairs first."""
+    def match(self, trials: list[_Candidates], same_row: bool = False) -> dict[int, np.ndarray]:
+        """Match the engine's rows to indices greedily, closest pair first. A sorted TopK's must be near ties."""
         choice, count = trials[0][0], self.count
         candidates = np.concatenate([trial.indices for trial, _ in trials], -1)
         distances = np.concatenate([distance for _, distance in trials], -1)

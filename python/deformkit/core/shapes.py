@@ -13,6 +13,8 @@ _LARGEST_EXTENT = 2**63 - 1
 
 
 class ShapeRange(NamedTuple):
+    """TensorRT's min, opt and max. The fields are named as the keys of the JSON reports are."""
+
     minimum: Shape
     best: Shape
     maximum: Shape
@@ -27,7 +29,7 @@ class ShapeRange(NamedTuple):
 
 
 Profile = dict[str, ShapeRange]
-# Each input's value is a SHAPE string, one shape, or the minimum, best and maximum. A sequence is several profiles.
+# Each input's value is a SHAPE string, one shape, or min, opt and max. A sequence is several profiles.
 Shapes = Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
 
@@ -85,12 +87,12 @@ def _as_range(name: str, value: Any) -> ShapeRange:
         result = ShapeRange(*(tuple(map(int, shape)) for shape in (shapes * 3 if len(shapes) == 1 else shapes)))
     except (TypeError, ValueError):
         raise InputError(
-            f"The shape of {name!r} must be like 1x3x640x640, or be a minimum, best and maximum like "
+            f"The shape of {name!r} must be like 1x3x640x640, or be a min, opt and max like "
             f"1x3x320x320,4x3x640x640,8x3x960x960, but got {value!r}"
         ) from None
     if len(set(map(len, result))) != 1 or not result.holds(result.best):
         raise InputError(
-            f"The shapes of {name!r} must have one rank and be in the order minimum, best, maximum on every axis, "
+            f"The shapes of {name!r} must have one rank and be in the order min, opt, max on every axis, "
             f"but got {','.join(map(format_shape, result))}"
         )
     return result

@@ -55,11 +55,6 @@ def _parts(inputs: Inputs) -> list[Any]:
     return [*others, Images(images)] if images else others
 
 
-def load_inputs(inputs: Inputs, source: ModelFile) -> dict[str, np.ndarray]:
-    """The first of `load_feeds`."""
-    return next(iter(load_feeds(inputs, source, [])), {})
-
-
 def read_arrays(inputs: PathLike | Mapping[str, Any] | None, dtypes: Mapping[str, np.dtype]) -> dict[str, np.ndarray]:
     """The arrays of an .npz file or a dict, each converted to the type that `dtypes` gives its name."""
     if not isinstance(inputs, str | os.PathLike | Mapping | None):

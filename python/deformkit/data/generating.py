@@ -7,9 +7,7 @@ import numpy as np
 
 from deformkit.core.errors import InputError
 from deformkit.core.shapes import Shape
-from deformkit.data.feeds import (
-    numeric_dtype,
-)
+from deformkit.data.feeds import numeric_dtype
 from deformkit.data.level_tables import make_tables, table_inputs
 from deformkit.data.roles import draw
 from deformkit.data.samples import Data, Sample, batched_inputs

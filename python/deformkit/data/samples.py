@@ -10,7 +10,8 @@ from deformkit.core.errors import InputError
 from deformkit.core.shapes import Profile, Shape, ShapeRange, format_shapes, require_profile_multiples, shapes_at
 from deformkit.data.roles import BATCH_AXES, readers
 from deformkit.graph.model_file import ModelFile
-from deformkit.graph.profiles import complete, noted_multiples, trial_shapes
+from deformkit.graph.odd_shapes import odd_shapes
+from deformkit.graph.profiles import complete, noted_multiples
 from deformkit.graph.queries import extents
 
 _DEFAULT_BATCH = 2  # the smallest that shows a fault in the rows after the first
@@ -26,7 +27,7 @@ class Data(StrEnum):
 
 class Sample(NamedTuple):
     shapes: dict[str, Shape]
-    is_maximum: bool = False  # of a range, and larger than its best shape
+    is_maximum: bool = False  # of a range, and larger than its opt shape
     data: Data = Data.GENERATED
     is_extra: bool = False  # check made it up, so it is no fault of the model's if it can't be run or proves nothing
     seed: int = 0  # differs from run to run, so that no earlier result can pass for this one's
@@ -48,7 +49,7 @@ def batched_inputs(source: ModelFile, shapes: Mapping[str, Shape]) -> list[str]:
 
 
 def plan_samples(source: ModelFile, profiles: Sequence[Profile], *feeds: Mapping[str, np.ndarray]) -> list[Sample]:
-    """The shapes of the user's first feed, each profile's best, minimum, maximum and an odd one, and other feeds."""
+    """The shapes of the user's first feed, each profile's opt, min, max and an odd one, and other feeds."""
     samples = _plan(source, profiles, feeds[0] if feeds else {})
     samples += [_plan(source, profiles, feed)[0]._replace(feed=index) for index, feed in enumerate(feeds) if index]
     return [sample._replace(seed=seed) for seed, sample in enumerate(samples)]
@@ -101,22 +102,22 @@ def _around(source: ModelFile, fixed: Profile, profile: Profile) -> Profile:
 
 
 def _cover(source: ModelFile, profile: Profile, data: Data) -> Iterator[Sample]:
-    best, minimum, maximum = (shapes_at(profile, point) for point in ("best", "minimum", "maximum"))
+    opt, minimum, maximum = (shapes_at(profile, point) for point in ("best", "minimum", "maximum"))
     is_derived, multiples = data == Data.DERIVED, noted_multiples(source)
     require_profile_multiples([profile], multiples)
-    yield Sample(best, False, data, is_derived)
-    batched, several = batched_inputs(source, best), best
-    if batched and best[batched[0]][0] == 1 and maximum[batched[0]][0] > 1:
-        several = best | {name: (_DEFAULT_BATCH, *best[name][1:]) for name in batched if maximum[name][0] > 1}
+    yield Sample(opt, False, data, is_derived)
+    batched, several = batched_inputs(source, opt), opt
+    if batched and opt[batched[0]][0] == 1 and maximum[batched[0]][0] > 1:
+        several = opt | {name: (_DEFAULT_BATCH, *opt[name][1:]) for name in batched if maximum[name][0] > 1}
         if several != maximum:
             yield Sample(several, False, Data.DERIVED if data == Data.GIVEN else data, True)
-    ends = [Sample(shapes, shapes is maximum, data, is_derived) for shapes in (minimum, maximum) if shapes != best]
+    ends = [Sample(shapes, shapes is maximum, data, is_derived) for shapes in (minimum, maximum) if shapes != opt]
     # Straight after a run of the same shapes, which is when a stale result would come.
     is_batch = bool(batched) and several[batched[0]][0] > 1
     again = Sample(several, False, Data.IDENTICAL if is_batch else Data.REPEAT, True)
     # An empty batch can prove nothing, so it is no reason to fail a profile that starts at one.
     ends = [end for end in ends if end.is_maximum or not any(0 in shape for shape in end.shapes.values())]
-    yield from [*ends, again] if several == maximum != best else [again, *ends]
-    for shapes in trial_shapes(profile, multiples, source.inputs, count=1):
-        if shapes not in (best, several, minimum, maximum):
+    yield from [*ends, again] if several == maximum != opt else [again, *ends]
+    for shapes in odd_shapes(profile, multiples, source.inputs)[:1]:
+        if shapes not in (opt, several, minimum, maximum):
             yield Sample(shapes, False, Data.DERIVED if data == Data.GIVEN else data, True)

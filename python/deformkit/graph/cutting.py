@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedFunctionsPass
 
-from deformkit.graph.editing import tidy
+from deformkit.graph.editing import replace_outputs, tidy
 from deformkit.graph.model_file import ModelFile, validated
 from deformkit.graph.queries import named_values
 
@@ -26,39 +26,32 @@ def tapped(source: ModelFile, names: Iterable[str]) -> ModelFile:
 def measuring(source: ModelFile, names: Iterable[str]) -> ModelFile:
     """A model whose outputs are the shapes of these tensors, in their order."""
     copy = source.copy()
-    values = by_name(copy)
-    readers = [ir.node("Shape", [values[name]]) for name in names]
-    copy.model.graph.extend(readers)
-    return _ending_at(copy, [reader.outputs[0] for reader in readers])
+    graph, values = copy.model.graph, by_name(copy)
+    replace_outputs(graph, [], [values[name] for name in names])
+    result = _pruned(copy)
+    graph.inputs[:] = [value for value in graph.inputs if value.uses()]
+    return result
 
 
 def part(source: ModelFile, end: str, inputs: Mapping[str, np.ndarray], fixed: Mapping[str, np.ndarray]) -> ModelFile:
     """The nodes that compute `end` from `inputs`, at those arrays' shapes, and from the constants `fixed`."""
-    copy = source.copy()
-    graph, values = copy.model.graph, by_name(copy)
-    graph.outputs.clear()
-    graph.inputs.clear()
-    for name, array in {**inputs, **fixed}.items():
-        old, tensor = values[name], ir.Tensor(array, name=name)
-        old.name = None
-        new = ir.val(name, tensor.dtype, ir.Shape(array.shape))
-        old.replace_all_uses_with(new)
-        if name in inputs:
-            graph.inputs.append(new)
-        else:
-            new.const_value = tensor
-            graph.register_initializer(new)
+    copy, arrays = source.copy(), {**inputs, **fixed}
+    graph = copy.model.graph = ir.convenience.extract(copy.model.graph, list(arrays), [end])
+    for value, (name, array) in zip(list(graph.inputs), arrays.items(), strict=True):
+        tensor = ir.Tensor(array, name=name)
+        value.type, value.shape = ir.TensorType(tensor.dtype), ir.Shape(array.shape)
+        if name in fixed:
+            graph.inputs.remove(value)
+            value.const_value = tensor
+            graph.register_initializer(value)
     for node in graph:
         for value in node.outputs:
-            value.shape = None  # its symbols belonged to the inputs that have gone
+            value.shape = None  # its symbols belonged to the model's own inputs
     copy.model.metadata_props.clear()
-    return _ending_at(copy, [values[end]])
+    return _pruned(copy)
 
 
-def _ending_at(copy: ModelFile, outputs: list[ir.Value]) -> ModelFile:
-    graph = copy.model.graph
-    graph.outputs[:] = outputs
+def _pruned(copy: ModelFile) -> ModelFile:
     tidy(copy.model)
     RemoveUnusedFunctionsPass()(copy.model)
-    graph.inputs[:] = [value for value in graph.inputs if value.uses()]
     return validated(copy.path, copy.model)

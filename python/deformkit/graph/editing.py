@@ -52,13 +52,22 @@ class Nodes:
                 node.replace_input_with(index, None)
 
     def replace(self, old: ir.Value, new: ir.Value) -> None:
-        """Insert the nodes, and let `new` take the name and the place of `old`. `tidy` removes what only `old` used."""
+        """Insert the nodes, which may read `old`, and give `new` its name and its other uses. Call `tidy` later."""
         producer = old.producer()
         assert producer is not None
         producer.append(self.nodes)
-        new.type, new.shape = old.type or new.type, new.shape if old.shape is None else old.shape
-        old.name, new.name = new.name, old.name
-        old.replace_all_uses_with(new, replace_graph_outputs=True)
+        new.type = old.type or new.type
+        own_uses = [(node, index) for node, index in old.uses() if node in self.nodes]
+        take_over(old, new)
+        for node, index in own_uses:
+            node.replace_input_with(index, old)
+
+
+def take_over(old: ir.Value, new: ir.Value) -> None:
+    """Give `new` the name, the shape and all the uses of `old`."""
+    new.shape = new.shape if old.shape is None else old.shape
+    old.name, new.name = new.name, old.name
+    old.replace_all_uses_with(new, replace_graph_outputs=True)
 
 
 def set_attributes(node: ir.Node, **attributes: Any) -> None:
@@ -86,7 +95,29 @@ def insert_after(value: ir.Value, nodes: Sequence[ir.Node]) -> None:
         value.graph.extend(nodes)
 
 
+def insert_cast(value: ir.Value, dtype: ir.DataType) -> ir.Value:
+    nodes = Nodes()
+    result = nodes.cast(value, dtype)
+    insert_after(value, nodes.nodes)
+    return result
+
+
+def cast_uses(value: ir.Value, dtype: ir.DataType) -> None:
+    """Have each node that reads `value` read it through a Cast."""
+    uses, result = value.uses(), insert_cast(value, dtype)
+    for node, index in uses:
+        node.replace_input_with(index, result)
+
+
+def replace_outputs(graph: ir.Graph, contents: Sequence[ir.Value], shapes: Sequence[ir.Value] = ()) -> None:
+    """Make the graph's outputs a copy of each of `contents`, and then the shape of each of `shapes`."""
+    tape = ir.tape.Tape(graph)
+    copies = [tape.op("Identity", [value]) for value in contents]
+    graph.outputs[:] = copies + [tape.op("Shape", [value]) for value in shapes]
+
+
 def tidy(model: ir.Model) -> None:
+    """Remove unused nodes and opsets, and make every name unique."""
     RemoveUnusedNodesPass()(model)
     RemoveUnusedOpsetsPass(process_functions=False)(model)
     fix_names(model)

@@ -1,8 +1,6 @@
 """The shapes that a model's file notes, and profiles fitted to its inputs."""
 
 import json
-import math
-import random
 import shlex
 from collections.abc import Mapping
 
@@ -46,56 +44,6 @@ def known_profiles(source: ModelFile, shapes: Shapes | None) -> list[Profile]:
     profiles = [complete(profile, source.inputs) for profile in as_profiles(shapes) or noted_profiles(source)]
     require_profile_multiples(profiles, noted_multiples(source))
     return profiles
-
-
-def trial_shapes(
-    profile: Profile,
-    multiples: Mapping[str, Shape],
-    inputs: Mapping[str, ir.Value],
-    count: int = 3,
-    seed: int = 0,
-) -> list[dict[str, Shape]]:
-    """Up to `count` sets of shapes inside a profile, at which nothing is equal or divisible by chance.
-
-    As far as its range allows, each dynamic extent differs from all other extents and from its own minimum, best and
-    maximum, and is odd, or an odd multiple. Axes that share a symbol in `inputs` stay equal. The first set lies near
-    the best shapes, the second near the minimum, and the others anywhere.
-    """
-    symbols: dict[str, list[object]] = {}
-    axes: dict[object, tuple[int, ...]] = {}
-    factors: dict[object, int] = {}
-    for name, shapes in profile.items():
-        declared = inputs[name].shape if name in inputs else None
-        symbols[name] = []
-        for axis, extents in enumerate(zip(*shapes, strict=True)):
-            symbol = (getattr(declared[axis], "value", None) if declared is not None else None) or (name, axis)
-            symbols[name].append(symbol)
-            axes[symbol] = extents
-            factors[symbol] = math.lcm(factors.get(symbol, 1), multiples[name][axis] if name in multiples else 1)
-
-    generator = random.Random(seed)
-    trials: list[dict[str, Shape]] = []
-    for index in range(count):
-        chosen = {symbol: low for symbol, (low, _, high) in axes.items() if low == high}
-        # The narrowest ranges have the least choice, so they choose first.
-        for symbol, (low, best, high) in sorted(axes.items(), key=lambda item: item[1][2] - item[1][0]):
-            near = (best, low)[index] if index < 2 else generator.randint(low, high)
-            chosen[symbol] = _unusual_extent(axes[symbol], factors[symbol], near, set(chosen.values()), generator)
-        trial = {name: tuple(chosen[symbol] for symbol in own) for name, own in symbols.items()}
-        if trial not in trials:
-            trials.append(trial)
-    return trials
-
-
-def _unusual_extent(bounds: tuple[int, ...], factor: int, near: int, taken: set[int], generator: random.Random) -> int:
-    low, best, high = bounds
-    nearby = (factor * (near // factor + step) for step in range(-16, 17))
-
-    def flaws(extent: int) -> tuple[object, ...]:
-        distance = abs(extent - near) / factor + 4 * generator.random()
-        return extent < 2, extent in taken, extent in bounds, extent // factor % 2 == 0, distance
-
-    return min((extent for extent in nearby if low <= extent <= high), key=flaws, default=best)
 
 
 def complete(profile: Profile, inputs: Mapping[str, ir.Value], default_batch: int | None = None) -> Profile:

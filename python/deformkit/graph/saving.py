@@ -1,7 +1,7 @@
 """Write a model, with its weights beside it if one file can't hold them."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -14,11 +14,6 @@ from deformkit.graph.weights import tensors
 _LARGEST_INLINE_WEIGHTS = 1 << 30  # half of what a protobuf holds, so that there is room for them in fp32
 
 
-def _is_large(model: ir.Model) -> bool:
-    inline = (tensor.nbytes for tensor in tensors(model) if not isinstance(tensor, ir.ExternalTensor))
-    return sum(inline) > _LARGEST_INLINE_WEIGHTS
-
-
 def save(model: ir.Model, path: files.PathLike) -> None:
     """Write one file, or put the weights in a second one if they are too large for that."""
     with files.replacing(path) as draft:
@@ -28,14 +23,10 @@ def save(model: ir.Model, path: files.PathLike) -> None:
             ir.save(model, draft, format="protobuf", external_data=files.weights_path(draft).name)
 
 
-@contextmanager
-def serializable(source: ModelFile) -> Iterator[ModelFile]:
+def serializable(source: ModelFile) -> AbstractContextManager[ModelFile]:
     """`source`, or a temporary file of it if the passes have loaded more weights than a protobuf holds."""
-    if not _is_large(source.model):
-        yield source
-        return
-    with temporary_file(source) as result:
-        yield result
+    inline = (tensor.nbytes for tensor in tensors(source.model) if not isinstance(tensor, ir.ExternalTensor))
+    return temporary_file(source) if sum(inline) > _LARGEST_INLINE_WEIGHTS else nullcontext(source)
 
 
 @contextmanager

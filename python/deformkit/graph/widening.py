@@ -3,8 +3,13 @@
 import numpy as np
 import onnx_ir as ir
 
-from deformkit.graph.editing import Nodes, insert_after
+from deformkit.graph.editing import cast_uses
 from deformkit.graph.queries import FLOAT, HALF_TYPES, values
+
+
+def widened(array: np.ndarray) -> np.ndarray:
+    """An input for a model that went through `widen`."""
+    return array.astype(np.float32) if array.dtype in (dtype.numpy() for dtype in HALF_TYPES) else array
 
 
 def widen(model: ir.Model) -> None:
@@ -12,11 +17,7 @@ def widen(model: ir.Model) -> None:
     for value in dict.fromkeys(values(model)):
         tensor = value.const_value
         if isinstance(tensor, ir.ExternalTensor) and tensor.dtype in HALF_TYPES:  # may not fit in a protobuf
-            uses, cast = value.uses(), Nodes()
-            wide = cast.cast(value, FLOAT)
-            insert_after(value, cast.nodes)
-            for node, index in uses:
-                node.replace_input_with(index, wide)
+            cast_uses(value, FLOAT)
             continue
         if tensor is not None and tensor.dtype in HALF_TYPES:
             value.const_value = ir.Tensor(tensor.numpy().astype(np.float32), name=value.name)

@@ -13,6 +13,7 @@ import onnx_ir as ir
 
 from deformkit.core.errors import DeformkitError
 from deformkit.core.shapes import Shape, format_shapes
+from deformkit.graph.editing import replace_outputs
 from deformkit.graph.queries import HALF_TYPES, inputs_of, named_values, values
 from deformkit.operators import DOMAIN
 from deformkit.passes.changes import Unsupported
@@ -41,7 +42,7 @@ def differences(probe: Probe, original: ir.Model) -> dict[str, str]:
         try:
             arrays = opened(*group)(shapes)
             pairs = zip(group, arrays[::2], arrays[1::2], strict=True)
-            wrong = [node for node, expected, actual in pairs if not _agree(expected, actual, tolerance)]
+            wrong = [node for node, expected, actual in pairs if not agree(expected, actual, tolerance)]
         except DeformkitError:
             opened()(shapes)  # raises if the original does not take these shapes either
             wrong = list(group) if len(group) == 1 else []
@@ -61,7 +62,7 @@ def _signature(node: ir.Node) -> tuple[object, ...]:
 
 
 def _end(node: ir.Node, earlier: dict[str, ir.Value]) -> ir.Value:
-    """The tensor that took the name of the one that was replaced."""
+    """The result of a rewrite: the first tensor from `node` on whose name the original has too."""
     value = node.outputs[0]
     while value.name not in earlier:
         value = next(reader for reader in value.consumers() if reader.op_type != "Shape").outputs[0]
@@ -90,14 +91,13 @@ def _grafted(original: ir.Model, ends: list[ir.Value], with_new: bool) -> ir.Mod
         return copies[value]
 
     results = [value for end in ends for value in (earlier[str(end.name)], *([copied(end)] if with_new else []))]
-    readers = [ir.node("Identity", [value]) for value in results]
-    graph.extend(readers)
-    graph.outputs[:] = [reader.outputs[0] for reader in readers]
+    replace_outputs(graph, results)
     return model
 
 
 @np.errstate(all="ignore")
-def _agree(expected: np.ndarray, actual: np.ndarray, tolerance: float) -> bool:
+def agree(expected: np.ndarray, actual: np.ndarray, tolerance: float) -> bool:
+    """Whether the relative L2 error and the worst element are small, wherever `expected` is finite."""
     if actual.shape != expected.shape:
         return False
     is_finite = np.isfinite(expected)

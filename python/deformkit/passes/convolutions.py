@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from deformkit.graph.constants import channel_count, evaluate
-from deformkit.graph.editing import add_initializer, set_attributes, tidy
+from deformkit.graph.editing import add_initializer, set_attributes, take_over, tidy
 from deformkit.graph.queries import infer_shapes, inputs_of, name_of, only_reader, op_of
 from deformkit.operators import DOMAIN
 from deformkit.passes.changes import Change
@@ -156,10 +156,7 @@ def _fold_relu(node: ir.Node) -> Iterator[Change]:
 def _absorb(node: ir.Node, reader: ir.Node) -> Change:
     """Remove `reader`, and let the node's output take the name and the place of its result."""
     change = Change(reader.op_type, [name_of(reader)], node.op_type, reader.op_type)
-    new, old = node.outputs[0], reader.outputs[0]
-    new.shape = new.shape if old.shape is None else old.shape
-    old.name, new.name = new.name, old.name
-    old.replace_all_uses_with(new, replace_graph_outputs=True)
+    take_over(reader.outputs[0], node.outputs[0])
     assert reader.graph is not None
     reader.graph.remove(reader, safe=True)
     return change

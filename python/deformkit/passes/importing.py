@@ -18,7 +18,7 @@ from deformkit.passes.changes import Change, Unsupported
 from deformkit.passes.probe import Probe
 
 
-class _Foreign(Nodes):
+class _Importer(Nodes):
     """Reads a foreign node, and records what takes its place."""
 
     def __init__(self, node: ir.Node, probe: Probe) -> None:
@@ -70,7 +70,7 @@ def _extent(value: ir.Value, axis: int) -> int:
 
 
 def _deform_conv(
-    source: _Foreign, x: ir.Value, offset: ir.Value, weight: ir.Value, bias: Any, mask: Any, **window: list[int]
+    source: _Importer, x: ir.Value, offset: ir.Value, weight: ir.Value, bias: Any, mask: Any, **window: list[int]
 ) -> ir.Value:
     kernel = [_extent(weight, 2), _extent(weight, 3)]
     if min(kernel) > 0:
@@ -89,7 +89,7 @@ def _deform_conv(
     return source.become("DeformConv2d", x, offset, weight, bias, mask, **window)
 
 
-def _standard_deform_conv(source: _Foreign) -> ir.Value:
+def _standard_deform_conv(source: _Importer) -> ir.Value:
     x, weight, offset, bias, mask = source.inputs("X W offset [B] [mask]")
     pads = list(source.get("pads", [0] * 4))
     if len(pads) != 4 or any(value.shape is not None and len(value.shape) != 4 for value in (x, weight, offset)):
@@ -102,37 +102,37 @@ def _standard_deform_conv(source: _Foreign) -> ir.Value:
     return _deform_conv(source, x, offset, weight, bias, mask, **window)
 
 
-def _mmcv_window(source: _Foreign) -> dict[str, list[int]]:
+def _mmcv_window(source: _Importer) -> dict[str, list[int]]:
     return {name: source.pair(name) for name in ("stride", "padding", "dilation")}
 
 
-def _mmcv_deform_conv(source: _Foreign) -> ir.Value:
+def _mmcv_deform_conv(source: _Importer) -> ir.Value:
     x, offset, weight = source.inputs("input offset weight")
     return _deform_conv(source, x, offset, weight, None, None, **_mmcv_window(source))
 
 
-def _modulated_deform_conv(source: _Foreign) -> ir.Value:
+def _modulated_deform_conv(source: _Importer) -> ir.Value:
     x, offset, mask, weight, bias = source.inputs("input offset mask weight [bias]")
     return _deform_conv(source, x, offset, weight, bias, mask, **_mmcv_window(source))
 
 
-def _openvino_deform_conv(source: _Foreign) -> ir.Value:
+def _openvino_deform_conv(source: _Importer) -> ir.Value:
     x, offset, weight = source.inputs("input offset weight")
     window = {"stride": source.pair("strides"), "padding": source.pair("pads"), "dilation": source.pair("dilations")}
     return _deform_conv(source, x, offset, weight, None, None, **window)
 
 
-def _masked_conv(source: _Foreign) -> ir.Value:
+def _masked_conv(source: _Importer) -> ir.Value:
     inputs = source.inputs("features mask weight [bias]")
     return source.become("MaskedConv2d", *inputs, stride=source.pair("stride", 1), padding=source.pair("padding"))
 
 
-def _psa_mask(source: _Foreign) -> ir.Value:
+def _psa_mask(source: _Importer) -> ir.Value:
     psa_type = int(source.get("psa_type") != 0)
     return source.become("PSAMask", *source.inputs("input"), psa_type=psa_type, mask_size=source.pair("mask_size"))
 
 
-def _attention(source: _Foreign) -> ir.Value:
+def _attention(source: _Importer) -> ir.Value:
     value, shapes, starts, locations, weights = source.inputs(
         "value spatial_shapes level_start_index locations weights"
     )
@@ -143,7 +143,7 @@ def _attention(source: _Foreign) -> ir.Value:
     return source.become("MSDeformAttn", value, shapes, starts, locations, weights, points_per_level=[points])
 
 
-def _points_per_level(source: _Foreign, locations: ir.Value, weights: ir.Value) -> int:
+def _points_per_level(source: _Importer, locations: ir.Value, weights: ir.Value) -> int:
     if (points := max(_extent(locations, 4), _extent(weights, 4))) > 0:
         return points
     # Shape inference stops at the first foreign node, but the weights come from a softmax through a Reshape.
@@ -161,14 +161,14 @@ def _points_per_level(source: _Foreign, locations: ir.Value, weights: ir.Value) 
     return counts.pop()
 
 
-def _attention_by_head(source: _Foreign) -> ir.Value:
+def _attention_by_head(source: _Importer) -> ir.Value:
     """NVIDIA's plugin gives [N, Q, M, D]."""
     output = _attention(source)
     heads = source.op("Shape", source.node.inputs[0], start=2)
     return source.op("Reshape", output, source.op("Concat", [0, 0], heads, axis=0))
 
 
-def _dcnv3(source: _Foreign) -> ir.Value:
+def _dcnv3(source: _Importer) -> ir.Value:
     x, offset, mask = source.inputs("input offset mask")
     groups = source.get("group")
     source.require("group", _extent(x, 3), source.get("group_channels"), "channels of input")
@@ -180,7 +180,7 @@ def _dcnv3(source: _Foreign) -> ir.Value:
     return source.become("DCNv4", x, offset_mask, groups=groups, **window, **options)
 
 
-def _dcnv4(source: _Foreign, *inputs: ir.Value) -> ir.Value:
+def _dcnv4(source: _Importer, *inputs: ir.Value) -> ir.Value:
     x, offset_mask = inputs or source.inputs("input offset_mask")
     source.require("group", _extent(x, 3), source.get("group_channels"), "channels of input")
     names = ("kernel_size", "stride", "padding", "dilation")
@@ -189,7 +189,7 @@ def _dcnv4(source: _Foreign, *inputs: ir.Value) -> ir.Value:
     return source.become("DCNv4", x, offset_mask, groups=source.get("group"), **window, **options)
 
 
-def _dcnv4_of_one_tensor(source: _Foreign) -> ir.Value:
+def _dcnv4_of_one_tensor(source: _Importer) -> ir.Value:
     (packed,) = source.inputs("input")
     channels = source.get("group") * source.get("group_channels")
     parts = ([0], [channels]), ([channels], [np.iinfo(np.int32).max])
@@ -197,7 +197,7 @@ def _dcnv4_of_one_tensor(source: _Foreign) -> ir.Value:
 
 
 # By op type alone, as TensorRT finds its plugins: the same node is written in several domains.
-_IMPORTERS: dict[str, Callable[[_Foreign], ir.Value]] = {
+_IMPORTERS: dict[str, Callable[[_Importer], ir.Value]] = {
     "DeformConv": _standard_deform_conv,
     "MMCVDeformConv2d": _mmcv_deform_conv,
     "MMCVModulatedDeformConv2d": _modulated_deform_conv,
@@ -227,7 +227,7 @@ def import_nodes(probe: Probe) -> list[Change]:
     infer_shapes(model)
     changes = []
     for node in foreign_nodes(model):
-        source = _Foreign(node, probe)
+        source = _Importer(node, probe)
         try:
             output = _IMPORTERS[node.op_type](source)
         except Unsupported as reason:

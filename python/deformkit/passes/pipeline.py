@@ -14,8 +14,8 @@ from deformkit.graph.memory import require_room
 from deformkit.graph.model_file import ModelFile, validated
 from deformkit.graph.queries import name_of, unknown_operators
 from deformkit.onnx_graph import attach_function_bodies, node_attributes
-from deformkit.passes.attention import fuse_attention
-from deformkit.passes.attention_inputs import fold_attention_inputs
+from deformkit.passes.attention.folding import fold_attention_inputs
+from deformkit.passes.attention.fusing import fuse_attention
 from deformkit.passes.changes import Change, Conversion
 from deformkit.passes.comparison import differences
 from deformkit.passes.convolutions import fold_convolutions
@@ -54,7 +54,7 @@ def require_fit(source: ModelFile, profiles: Sequence[Profile]) -> None:
 def rewritten(
     source: ModelFile, conversion: Conversion, profiles: Sequence[Profile], portable: bool, open_runtime: RuntimeFactory
 ) -> ir.Model:
-    """A copy after fusion and folding, less each rewrite that a comparison with the original finds wrong."""
+    """A copy after fusion and folding. A rewrite that differs from the original at unseen shapes is undone."""
     _normalise_nodes(source := source.copy())
     attach_function_bodies(original := source.model)
     if portable:
@@ -83,7 +83,7 @@ def rewritten(
 
 
 def _normalise_nodes(source: ModelFile) -> None:
-    """Give each node all of today's attributes, and only the types that TensorRT gives a plugin."""
+    """Give each node every attribute, defaults included, and only the types that TensorRT gives a plugin."""
     for custom in source.custom_nodes:
         node, casts = custom.node, Nodes()
         node.attributes.update({attribute.name: attribute for attribute in node_attributes(custom.kernel)})

@@ -7,7 +7,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import IdentityEliminationPass
 
 from deformkit.core.errors import InputError
-from deformkit.graph.editing import Nodes, add_initializer, insert_after, tidy
+from deformkit.graph.editing import Nodes, add_initializer, cast_uses, insert_cast, tidy
 from deformkit.graph.opset import require_opset
 from deformkit.graph.queries import (
     FLOAT,
@@ -77,19 +77,14 @@ def _widen_inside(model: ir.Model) -> None:
     outputs = {value: value.dtype for value in graph.outputs if value.dtype in HALF_TYPES and value.producer()}
     widen(model)
     for value, dtype in inputs:
-        value.type, uses, cast = ir.TensorType(dtype), value.uses(), Nodes()
-        wide = cast.cast(value, FLOAT)
-        insert_after(value, cast.nodes)
-        for node, index in uses:
-            node.replace_input_with(index, wide)
+        value.type = ir.TensorType(dtype)
+        cast_uses(value, FLOAT)
     for value, dtype in outputs.items():
         _cast_output(value, dtype)
 
 
 def _cast_output(value: ir.Value, dtype: ir.DataType) -> None:
-    cast = Nodes()
-    result = cast.cast(value, dtype)
-    insert_after(value, cast.nodes)
+    result = insert_cast(value, dtype)
     value.name, result.name = result.name, value.name
     assert value.graph is not None
     for index, output in enumerate(value.graph.outputs):
@@ -98,7 +93,7 @@ def _cast_output(value: ir.Value, dtype: ir.DataType) -> None:
 
 
 def _narrow(model: ir.Model, dtype: ir.DataType, keep: Keep) -> set[ir.Node]:
-    """Returns what `keep` chose."""
+    """Convert an fp32 model to `dtype` in place. Returns the nodes that `keep` held back in fp32."""
     IdentityEliminationPass()(model)  # TensorRT's parser wants some weights as initializers, not behind a Cast
     infer_shapes(model)
     kept = keep(model, plan := Fp32Plan(model, dtype))
@@ -124,12 +119,8 @@ def _narrow(model: ir.Model, dtype: ir.DataType, keep: Keep) -> set[ir.Node]:
         is_float_cast = half and op_of(node) == "Cast" and node.outputs[0] in was_float
         if is_float_cast:
             node.attributes["to"] = ir.AttrInt64("to", dtype)
-        for index, value in enumerate(node.outputs):
-            if (
-                half
-                and value.dtype in (FLOAT, None)
-                and (is_float_cast or plan.output_type(node, index) in half.values())
-            ):
+        for index, value in enumerate(node.outputs if half else ()):
+            if value.dtype in (FLOAT, None) and (is_float_cast or plan.output_type(node, index) in half.values()):
                 value.type = ir.TensorType(dtype)
                 was_float.add(value)
     for value in {value: None for graph in model.graphs() for value in graph.outputs}:
@@ -141,10 +132,7 @@ def _narrow(model: ir.Model, dtype: ir.DataType, keep: Keep) -> set[ir.Node]:
 def _converted(value: ir.Value, dtype: ir.DataType) -> ir.Value:
     array = constant_of(value)
     if array is None or array.dtype not in (kind.numpy() for kind in FLOAT_TYPES):
-        cast = Nodes()
-        result = cast.cast(value, dtype)
-        insert_after(value, cast.nodes)
-        return result
+        return insert_cast(value, dtype)
     return add_initializer(value, f"{value.name}.{dtype.short_name()}", array.astype(dtype.numpy()))
 
 

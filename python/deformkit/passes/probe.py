@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from deformkit.core.errors import DeformkitError
 from deformkit.core.shapes import Profile, Shape
-from deformkit.graph.editing import tidy
+from deformkit.graph.editing import replace_outputs, tidy
 from deformkit.graph.memory import require_room_for_run
 from deformkit.graph.model_file import ModelFile, validated
 from deformkit.graph.queries import FLOAT, constant_of, named_values
@@ -43,10 +43,8 @@ class Probe:
         sizes = [self.trials.dynamic_extents(run.inputs) for run in runs]
         if not self.trials.varied_all or any(len(own) > 1 for own in sizes):
             return False
-        return (
-            len({Fraction(run.shapes[batched][0], max(own, default=1)) for run, own in zip(runs, sizes, strict=True)})
-            == 1
-        )
+        ratios = {Fraction(run.shapes[batched][0], max(own, default=1)) for run, own in zip(runs, sizes, strict=True)}
+        return len(ratios) == 1
 
     def observe(self, contents: Sequence[ir.Value], shapes: Sequence[ir.Value]) -> list[Observation]:
         """For each run, the arrays of `contents` and the shapes of `shapes`, which are values of the main graph.
@@ -54,12 +52,8 @@ class Probe:
         The run whose extents are least alike comes first.
         """
         copy, runs = self.model.clone(), list[Observation]()
-        graph = copy.graph
-        copies = named_values(graph)
-        readers = [ir.node("Identity", [copies[str(value.name)]]) for value in contents]
-        readers += [ir.node("Shape", [copies[str(value.name)]]) for value in shapes]
-        graph.extend(readers)
-        graph.outputs[:] = [node.outputs[0] for node in readers]
+        copies = named_values(copy.graph)
+        replace_outputs(copy.graph, *([copies[str(value.name)] for value in own] for own in (contents, shapes)))
 
         def record(inputs: dict[str, Shape]) -> None:
             arrays = run(inputs)
@@ -116,9 +110,7 @@ class Probe:
             inputs, attributes = list(map(copy_of, node.inputs)), list(node.attributes.values())
             graph.append(ir.Node(node.domain, node.op_type, inputs, attributes, num_outputs=len(node.outputs)))
             copies |= {old: new for old, new in zip(node.outputs, graph[-1].outputs, strict=True) if old not in feed}
-        for value in results:
-            graph.append(ir.node("Identity", [copies[value]]))
-            graph.outputs.append(graph[-1].outputs[0])
+        replace_outputs(graph, [copies[value] for value in results])
         runtime = self._open_runtime(validated(self.path, ir.Model(graph, ir_version=self.model.ir_version)))
         return list(runtime.run(dict(zip(runtime.inputs, feed.values(), strict=True))).values())
 

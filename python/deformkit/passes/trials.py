@@ -34,14 +34,14 @@ class _Extent(NamedTuple):
     multiple: int
 
     def steps(self, start: int) -> list[int]:
-        """Those by which the model's sizes may go up."""
+        """The steps to try for this extent, smallest first: a model may take only every 8th or 32nd size."""
         steps = {math.lcm(step, self.multiple) for step in _STEPS}
         for whole in math.gcd(start, *self.given), math.gcd(*(size - start for size in self.given)):
             steps |= {whole >> n for n in range(whole.bit_length()) if not whole % (self.multiple << n)}
         return sorted(steps - {2, 4} | {self.multiple})
 
     def beyond(self, start: int, share: float) -> float:
-        """A first axis is usually the batch, which costs much and shows all at a small size."""
+        """A size above `start`. A first axis is usually the batch, which is costly, so it grows by 2 at most."""
         return start + share * (min(max(2 * start, 8), _WIDEST_SPAN) if self.axis else 2)
 
     def shrunk(self, size: int) -> int:
@@ -116,9 +116,9 @@ class Trials:
 
     def run_once(self, run: Run) -> None:
         """Run at the first profile's opt, with its smallest batch if the model takes that, or else at a guess."""
-        best = tuple(extent.given[1] for extent in self._extents if extent.given)
+        opt = tuple(extent.given[1] for extent in self._extents if extent.given)
         small = tuple(extent.given[bool(extent.axis)] for extent in self._extents if extent.given)
-        self._first(run, [*([small, best] if best else []), *self._guesses()])
+        self._first(run, [*([small, opt] if opt else []), *self._guesses()])
 
     def _starts(self) -> list[_Point]:
         given = [point for point in self._given if 0 not in point]
@@ -139,13 +139,12 @@ class Trials:
             extent, start = self._extents[group[0]], self._start[group[0]]
             step = math.lcm(step, least_step) if extent.axis and step % least_step else step
             if not is_inside:
-                point = self._moved(
-                    point, group, step, extent.beyond(start, (0.4, 0.2)[extent.axis % 2] if extent.axis else 1)
-                )
+                share = (0.4, 0.2)[extent.axis % 2] if extent.axis else 1
+                point = self._moved(point, group, step, extent.beyond(start, share))
             elif extent.axis:
-                low, best, high = extent.given[:3] or (start, start, int(extent.beyond(start, 1)))
+                low, opt, high = extent.given[:3] or (start, start, int(extent.beyond(start, 1)))
                 target = low + (0.9, 0.3)[extent.axis % 2] * min(high - low, _WIDEST_SPAN)
-                point = _replaced(point, group, best) if low == high else self._moved(point, group, step, target)
+                point = _replaced(point, group, opt) if low == high else self._moved(point, group, step, target)
         return point
 
     def _moved(self, point: _Point, group: _Group, step: int, target: float) -> _Point:
@@ -174,9 +173,8 @@ class Trials:
             if self._takes(run, point):
                 return point
             reasons.append(self._refused[point])
-        reason = (
-            reasons[min(len(self._given), len(reasons) - 1, 1)] if reasons else "its dynamic axes are too many to guess"
-        )
+        reasons = reasons or ["its dynamic axes are too many to guess"]
+        reason = reasons[min(len(self._given), len(reasons) - 1, 1)]  # the user's own shapes come second
         raise Unsupported(f"pass a --shape that it takes ({reason})" if self._extents else reason)
 
     def _takes(self, run: Run, point: _Point) -> bool:

@@ -49,7 +49,7 @@ class Runtime(ABC):
     custom_nodes: dict[str, int] | None  # by DOMAIN::OP_TYPE. None if the file does not say
     source: ModelFile | None = None  # the graph, if the file holds one that can be rewritten
     precision: str | None = None  # that the model was converted to, if the file says
-    kept: str | None = None  # and the nodes that stayed in fp32 then, as `converting` packs them
+    kept: str | None = None  # and the nodes that stayed in fp32 then, as `building.conversion` packs them
     tf32: bool = False
     is_bounded: bool = False  # it takes no shape outside its profiles
 

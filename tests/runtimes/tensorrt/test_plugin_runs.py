@@ -52,7 +52,7 @@ def gpu():
 
 
 def ort_run(path, feed):
-    _, (run,) = Kernels(load_model(path)).run(feed)
+    _, (run,) = Kernels(load_model(path)).observe(feed)
     return run
 
 

@@ -97,7 +97,7 @@ class _Epilogue:
         self._take_activation()
         if self.end is start and not has_bias:
             return
-        nodes, first = self.nodes, len(self.nodes.nodes)
+        nodes = self.nodes
         x, *residual = (
             nodes.op("Transpose", value, perm=TO_LAST) if self.is_conv else value
             for value in (start, self.residual)
@@ -107,7 +107,6 @@ class _Epilogue:
         inputs, name = [x, self.scale, self.bias, *residual], f"{name_of(self.layer)}.epilogue"
         result = nodes.tape.op("Epilogue", inputs, attributes, domain=SESSION_DOMAIN, name=name)
         nodes.replace(self.end, nodes.op("Transpose", result, perm=TO_FIRST) if self.is_conv else result)
-        nodes.nodes[first].replace_input_with(0, start)  # if `end` is `start`, this use was replaced too
 
     def _vector(self, value: ir.Value) -> ir.Value:
         return self.nodes.op("Reshape", self.nodes.op("Cast", value, to=FLOAT), [-1])

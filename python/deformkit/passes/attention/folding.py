@@ -16,9 +16,9 @@ from deformkit.graph.dependence import SIZED_BY_VALUES, Dependence
 from deformkit.graph.editing import Nodes, set_attributes, tidy
 from deformkit.graph.queries import FLOAT, REFERENCE_POINTS, constant_of, inputs_of, name_of, op_of
 from deformkit.operators import DOMAIN
+from deformkit.passes.attention.regions import affine_step, ancestors, data_inputs, is_sequence, moves, nodes_between
 from deformkit.passes.changes import Change, Unsupported
 from deformkit.passes.probe import Observation, Probe
-from deformkit.passes.sampling_region import affine_step, ancestors, data_inputs, is_sequence, moves, nodes_between
 
 _LOCATIONS, _WEIGHTS = 3, 4
 _RESHAPES = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
@@ -44,7 +44,7 @@ def fold_attention_inputs(probe: Probe, vetoed: Container[str]) -> list[Change]:
     except Unsupported as reason:
         return [Change(origin.op_type, [name_of(origin)], None, str(reason)) for _, origin in origins]
     for node, origin in origins:
-        folder = _Folder(probe, runs, dependence, node)
+        folder = _InputFolder(probe, runs, dependence, node)
         try:
             if dependence.sized_by_values.intersection(origin.outputs):
                 raise Unsupported(SIZED_BY_VALUES)
@@ -94,7 +94,7 @@ def _observe(probe: Probe, origins: list[tuple[ir.Node, ir.Node]], variables: se
     return probe.observe(list(dict.fromkeys(wanted)), [value for value in seen if not is_sequence(value)])
 
 
-class _Folder:
+class _InputFolder:
     """Folds what precedes one node into it."""
 
     def __init__(self, probe: Probe, runs: list[Observation], dependence: Dependence, node: ir.Node) -> None:
@@ -151,7 +151,7 @@ class _Folder:
         reference, width = self._earliest(boxes or centre), 4 if boxes else 2
         shape = self.runs[0].shapes[reference]
         levels = math.prod(shape[2:]) // width
-        if not self._is_settled(numbers, by_level=not boxes):
+        if not self._holds_at_all_shapes(numbers, by_level=not boxes):
             return None
         if reference is offsets or shape[-1:] != (width,) or levels not in (1, len(self.runs[0].contents[self.table])):
             return None
@@ -160,9 +160,8 @@ class _Folder:
             moved = self._operand(nodes, offsets, [self.heads, self.points, 2])
             anchors = nodes.op("Reshape", nodes.cast(reference, FLOAT), [0, 0, levels, width])
             if not self._is_by_query(reference):  # one set serves the whole batch
-                anchors = nodes.op(
-                    "Expand", anchors, nodes.op("Concat", nodes.op("Shape", moved, end=2), [1, 1], axis=0)
-                )
+                batched = nodes.op("Concat", nodes.op("Shape", moved, end=2), [1, 1], axis=0)
+                anchors = nodes.op("Expand", anchors, batched)
             anchors.dtype = FLOAT
             return [moved, anchors]
 
@@ -176,12 +175,7 @@ class _Folder:
                 return None
             centres, shifts = self._formula(moved, anchors, run.contents[self.table])
             if scale is None:
-                fit = (
-                    np.sum((expected - centres) * shifts, dtype=float) / np.sum(shifts * shifts, dtype=float)
-                    if boxes
-                    else 1
-                )
-                scale = float(f"{fit:.6g}")
+                scale = _least_squares(shifts, expected - centres) if boxes else 1.0
             if not _is_close(centres + shifts * scale, expected):
                 return None
         self._commit([_LOCATIONS, REFERENCE_POINTS], write, **({"box_scale": scale} if boxes else {}))
@@ -196,7 +190,7 @@ class _Folder:
             return anchors, offsets / table[level, ::-1].astype(np.float32)
         return anchors[..., :2], offsets * (anchors[..., 2:] / counts[level, None].astype(np.float32))
 
-    def _is_settled(self, factors: list[ir.Value], by_level: bool) -> bool:
+    def _holds_at_all_shapes(self, factors: list[ir.Value], by_level: bool) -> bool:
         """Whether factors that fit the formula in the trials will do so in every run. It may use the levels' sizes."""
         relied_on, dependence = [*factors, self.table] if by_level else factors, self.dependence
         if dependence.on_values.intersection(relied_on):
@@ -234,7 +228,7 @@ class _Folder:
         numbers: list[ir.Value],
         run: Observation,
     ) -> list[np.ndarray]:
-        """What the graph makes of `feed` today, and then the operands that would take its place."""
+        """What the graph's own nodes make of `feed`, and then the operands that would take its place."""
         steps = nodes_between([*feed, *numbers], [result])
         known = {*feed, *run.contents, *(value for step in steps for value in step.outputs)}
         if any(value not in known and constant_of(value) is None for step in steps for value in inputs_of(step)):
@@ -253,6 +247,11 @@ class _Folder:
             self.node.replace_input_with(position, operand)
         self.node.prepend(nodes.nodes)
         set_attributes(self.node, **attributes)
+
+
+def _least_squares(x: np.ndarray, y: np.ndarray) -> float:
+    """The factor that takes `x` nearest to `y`, to six digits."""
+    return float(f"{np.sum(y * x, dtype=float) / np.sum(x * x, dtype=float):.6g}")
 
 
 def _is_close(actual: np.ndarray, expected: np.ndarray) -> bool:

@@ -9,18 +9,19 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from deformkit.comparing.choices import Arrays, Pins, Threshold, show
+from deformkit.comparing.choices import Pins, Threshold, show
 from deformkit.graph.dependence import Dependence
 from deformkit.graph.editing import Nodes
 from deformkit.graph.model_file import ModelFile
 from deformkit.graph.queries import COPYING_OPS, FLOAT, FLOAT_TYPES, infer_shapes, inputs_of, node_label, op_of
+from deformkit.runtimes.base import Arrays
 
 QUANTIZERS = "deformkit.quantizers"  # the pin that changes all their inputs, by this share
 _DIRECTIONS = {"Greater": 1, "GreaterOrEqual": 1, "Less": -1, "LessOrEqual": -1, "Equal": -1}
 
 
-def _step_nodes(source: ModelFile, *op_types: str) -> list[ir.Node]:
-    """Those that work on floats which depend on the inputs' contents."""
+def _float_nodes(source: ModelFile, *op_types: str) -> list[ir.Node]:
+    """The nodes of these types that read floats which are computed from the inputs' values."""
     activations = Dependence(source.model.graph).activations
     nodes = [node for node in source.model.graph if op_of(node) in op_types and node.outputs[0] in activations]
     if not all(any(value.dtype for value in inputs_of(node)[:2]) for node in nodes):
@@ -29,7 +30,7 @@ def _step_nodes(source: ModelFile, *op_types: str) -> list[ir.Node]:
 
 
 def threshold_names(source: ModelFile) -> list[str]:
-    return [str(node.outputs[0].name) for node in _step_nodes(source, *_DIRECTIONS)]
+    return [str(node.outputs[0].name) for node in _float_nodes(source, *_DIRECTIONS)]
 
 
 def _is_sigmoid(value: ir.Value) -> bool:
@@ -55,12 +56,12 @@ class _Shown(NamedTuple):
     outputs: list[str]
 
 
-class Steps:
-    """Adds the inputs and outputs for that to the main graph of a model that computes in fp32."""
+class ThresholdControls:
+    """Adds inputs that nudge an fp32 model's thresholds and quantizers, and outputs that show the thresholds."""
 
     def __init__(self, source: ModelFile) -> None:
         graph, self._shown = source.model.graph, dict[str, _Shown]()
-        thresholds, quantizers = _step_nodes(source, *_DIRECTIONS), _step_nodes(source, "QuantizeLinear", "Round")
+        thresholds, quantizers = _float_nodes(source, *_DIRECTIONS), _float_nodes(source, "QuantizeLinear", "Round")
         for number, node in enumerate(thresholds):
             pin, *outputs = (f"deformkit.threshold{number}.{part}" for part in ("pin", "left", "right", "decided"))
             kind = _DIRECTIONS[node.op_type], any(map(_is_sigmoid, inputs_of(node)))

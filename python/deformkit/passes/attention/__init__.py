@@ -1,0 +1,1 @@
+"""Fuse deformable attention into MSDeformAttn, and fold the nodes before it into that node."""
