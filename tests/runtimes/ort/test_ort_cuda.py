@@ -176,15 +176,15 @@ def test_a_workspace_goes_back_to_the_allocator(tmp_path):
 @pytest.mark.gpu
 def test_convolutions_stay_channels_last_across_our_node(tmp_path):
     model = from_text(
-        f"""g (float[1, 8, 12, 10] x) => (float[1, 8, 12, 10] y) {{
+        f"""g (float[1, 32, 12, 10] x) => (float[1, 32, 12, 10] y) {{
             a = Conv <pads = [1, 1, 1, 1]> (x, w)
             offset = Conv <pads = [1, 1, 1, 1]> (a, offset_weight)
             b = ai.deformkit.DeformConv2d <padding = [1, 1], {PLUGIN}> (a, offset, w)
             c = Add(a, b)
             y = Conv <pads = [1, 1, 1, 1]> (c, w)
         }}""",
-        w=draw(8, 8, 3, 3, scale=0.1),
-        offset_weight=draw(18, 8, 3, 3, scale=0.1),
+        w=draw(32, 32, 3, 3, scale=0.05),
+        offset_weight=draw(18, 32, 3, 3, scale=0.05),
     )
     deformkit.convert(save(model, tmp_path / "m.onnx"), tmp_path / "half.onnx", "fp16")
     layers = deformkit.bench(tmp_path / "half.onnx", seconds=0, device="cuda").layers_ms

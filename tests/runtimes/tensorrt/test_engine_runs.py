@@ -223,7 +223,7 @@ def test_a_damaged_engine(files, tmp_path):
 def test_check_passes_the_right_engine_at_each_profiles_shapes(files):
     report = deformkit.check(*files)
     assert report.exit_status == 0, report
-    shapes = {"x:1x3x8x8", "x:2x3x16x12", "x:4x3x24x24", "x:6x3x4x4"}
+    shapes = {"x:1x3x8x8", "x:2x3x16x12", "x:2x3x15x11", "x:4x3x24x24", "x:6x3x4x4"}
     assert {row.inputs for row in report.of(Stage.ENGINE) if row.status == Status.PASSED} == shapes
 
 

@@ -156,5 +156,5 @@ def test_check_runs_the_plugins_and_catches_their_faults(fault, adapter, tmp_pat
         enqueue = plugin.enqueue
         monkeypatch.setattr(plugin, "enqueue", lambda *args: fault(enqueue, *args))
     report = deformkit.check(save(deformable_model(), tmp_path / "m.onnx"), shapes=DEFORMABLE_SHAPES)
-    assert [row.status for row in report.of(Stage.PLUGINS)] == [Status.FAILED if fault else Status.PASSED] * 4, report
+    assert [row.status for row in report.of(Stage.PLUGINS)] == [Status.FAILED if fault else Status.PASSED] * 5, report
     assert (report.stage_status(Stage.BODIES), report.exit_status) == (Status.PASSED, 1 if fault else 0)
