@@ -4,17 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
-from torch._C import (
-    _are_functorch_transforms_active,
-    _is_torch_function_mode_enabled,
-    _is_tracing,
-    _len_torch_dispatch_stack,
-    is_grad_enabled,
-)
-from torch._C._autograd import _profiler_enabled
-from torch._C._dynamo.guards import TensorGuards
-from torch.autograd import forward_ad
+from torch import Tensor, is_grad_enabled
 from torch.compiler import is_compiling
 from torch.nn import Parameter
 
@@ -23,6 +13,7 @@ from deformkit.core.library import ALIGNMENT
 from deformkit.operators import OPERATORS, Role
 from deformkit_torch import reference
 from deformkit_torch.common.arguments import as_pair, is_immutable
+from deformkit_torch.ops import torch_internals
 from deformkit_torch.ops.launch import CACHE_SIZE, Plan, find_plan, launch_on_copies, run
 from deformkit_torch.ops.registration import TORCH_OPS, refuse_plain_onnx_export
 
@@ -73,10 +64,6 @@ def _convert_types(op_type: str, inputs: list[Any]) -> None:
             inputs[position] = tensor.float()
 
 
-def _has_transforms() -> bool:
-    return forward_ad._current_level >= 0 or _are_functorch_transforms_active()
-
-
 def _are_plain(inputs: Sequence[Any]) -> bool:
     wants_gradients = is_grad_enabled()
     for tensor in inputs:
@@ -94,7 +81,7 @@ def _keep_shortcut(key: tuple[Any, ...], given: Arguments, plan: Plan, pointers:
         if tensor is not None and (not is_in_place or pointer % ALIGNMENT):
             return
     tensors = [tensor for tensor in given if tensor is not None]
-    matches = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    matches = torch_internals.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
     if matches(*tensors) and is_immutable(key[1]):  # the guard never matches a tensor that is given twice
         if len(_shortcuts) >= CACHE_SIZE:
             _shortcuts.clear()
@@ -110,15 +97,7 @@ def call(op_type: str, given: Arguments, settings: Arguments, prepare: Prepare |
     """
     key = None
     # A call that nothing in torch has to see skips the dispatcher, which costs more than a small kernel takes.
-    if not (
-        is_compiling()
-        or type(given[0]) not in _PLAIN_TYPES
-        or _is_tracing()
-        or _len_torch_dispatch_stack()
-        or _is_torch_function_mode_enabled()
-        or _profiler_enabled()
-        or _has_transforms()
-    ):
+    if not (is_compiling() or type(given[0]) not in _PLAIN_TYPES or torch_internals.needs_dispatcher()):
         tensors = [tensor for tensor in given if tensor is not None]
         key = op_type, settings, is_grad_enabled(), given[0].shape, len(tensors)
         try:
@@ -160,7 +139,7 @@ def _call_in_full(
         _keep_shortcut(key, given, plan, pointers)
         return run(plan, pointers)
     # A registered operator would drop forward-mode tangents without a word.
-    if _has_transforms():
+    if torch_internals.has_transforms(inputs):
         return reference.evaluate(op_type, attributes, inputs)
     if not is_compiling():
         if torch.jit.is_tracing():

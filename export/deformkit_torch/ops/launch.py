@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch._C._dynamo import guards
 
 from deformkit.core.errors import InputError
 from deformkit.core.library import ALIGNMENT
@@ -15,14 +14,13 @@ from deformkit.kernel import BoundKernel, Kernel, check_level_table
 from deformkit.operators import OPERATORS
 from deformkit_torch.common.arguments import is_immutable
 from deformkit_torch.common.specs import common_device, describe, empty_output
+from deformkit_torch.ops import torch_internals
 
 # By name, with tuples for lists, so that they can be hashed.
 Attributes = dict[str, Any]
 
 CACHE_SIZE = 4096
 _ATTENTION = ("MSDeformAttn", "FlashDeformAttn")
-# The allocators of torch.compile's code, which go round the dispatcher. The second is for the current device.
-_empty_cpu, _empty_cuda = guards._empty_strided_cpu, guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 
 class Plan(NamedTuple):
@@ -124,16 +122,16 @@ def find_plan(op_type: str, inputs: Sequence[Any], attributes: Attributes) -> tu
 def run(plan: Plan, pointers: list[int]) -> Tensor:
     bound, shape, strides, dtype, gpu = plan
     if gpu < 0:
-        output = _empty_cpu(shape, strides, dtype)
+        output = torch_internals.empty_cpu(shape, strides, dtype)
         bound.run_cpu(pointers, output.data_ptr(), torch.get_num_threads())
         return output
-    if gpu != torch._C._cuda_getDevice():
+    if gpu != torch_internals.current_device():
         with torch.cuda.device(gpu):
             return run(plan, pointers)
-    output = _empty_cuda(shape, strides, dtype)
+    output = torch_internals.empty_cuda(shape, strides, dtype)
     # The allocator hands the workspace out again only to later work on this stream.
-    workspace = _empty_cuda((bound.workspace_size,), (1,), torch.uint8) if bound.workspace_size else None
-    stream = torch._C._cuda_getCurrentRawStream(gpu)
+    workspace = torch_internals.empty_cuda((bound.workspace_size,), (1,), torch.uint8) if bound.workspace_size else None
+    stream = torch_internals.current_stream(gpu)
     bound.run_cuda(pointers, output.data_ptr(), 0 if workspace is None else workspace.data_ptr(), stream)
     return output
 
