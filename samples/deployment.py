@@ -25,7 +25,7 @@ class Sample(NamedTuple):
 
 
 class Results(NamedTuple):
-    adoption: deformkit_torch.Report
+    report: deformkit_torch.Report
     errors: dict[tuple[str, int], float]  # against the original, by precision and batch size
     builds: dict[str, Any]  # by precision
 
@@ -57,11 +57,11 @@ def deploy(sample: Sample, stem: Path, say: Callable[[Any], None] = print) -> Re
     model, name = sample.factory(), sample.input_name
     files = {"fp32": Path(f"{stem}.onnx"), "fp16": Path(f"{stem}.fp16.onnx")}
     shapes = {name: ((BATCHES[0], *sample.shape), (2, *sample.shape), (BATCHES[1], *sample.shape))}
-    adoption = deformkit_torch.export_for_shapes(model, files["fp32"], shapes)
-    say(adoption)
+    report = deformkit_torch.export_for_shapes(model, files["fp32"], shapes)
+    say(report)
     say(deformkit.convert(files["fp32"], files["fp16"], precision="fp16", shapes=shapes))
 
-    results = Results(adoption, {}, {})
+    results = Results(report, {}, {})
     for precision, path in files.items():
         for batch in BATCHES:
             inputs = torch.randn(batch, *sample.shape, generator=torch.Generator().manual_seed(batch))

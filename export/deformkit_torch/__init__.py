@@ -3,7 +3,7 @@
 from deformkit_torch import nn, ops, reference
 from deformkit_torch.common.report import LeftAloneWarning, Report, UnverifiedWarning
 from deformkit_torch.compat.accelerating import accelerate
-from deformkit_torch.compat.extensions import stand_in_extensions
+from deformkit_torch.compat.import_hooks import stand_in_extensions
 from deformkit_torch.exporting.exporter import export
 from deformkit_torch.exporting.for_shapes import export_for_shapes, export_source
 

@@ -21,6 +21,9 @@ _AS_FLOAT32 = DTYPES | dict.fromkeys((torch.float16, torch.bfloat16, torch.float
 class _TorchBackend:
     """Runs a formula on tensors. Extents and scalar attributes stay Python numbers."""
 
+    floor, sigmoid, matmul = staticmethod(torch.floor), staticmethod(torch.sigmoid), staticmethod(torch.matmul)
+    softmax, sum = staticmethod(torch.softmax), staticmethod(torch.sum)
+
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = dtype
@@ -48,23 +51,8 @@ class _TorchBackend:
             array = array.unsqueeze(axis)
         return array
 
-    def floor(self, array: Tensor) -> Tensor:
-        return array.floor()
-
-    def matmul(self, left: Tensor, right: Tensor) -> Tensor:
-        return left @ right
-
     def reshape(self, array: Tensor, *extents: int) -> Tensor:
         return array.reshape(extents)
-
-    def sigmoid(self, array: Tensor) -> Tensor:
-        return array.sigmoid()
-
-    def softmax(self, array: Tensor, axis: int) -> Tensor:
-        return array.softmax(axis)
-
-    def sum(self, array: Tensor, axis: int) -> Tensor:
-        return array.sum(axis)
 
     def take(self, array: Tensor, indices: Tensor | int, axis: int) -> Tensor:
         if not isinstance(indices, Tensor):

@@ -22,8 +22,8 @@ def compare_file(model: nn.Module, args: Any, path: PathLike) -> dict[str, float
         if file.is_random:
             raise NotComparable("it draws random numbers")
         outcomes = file.outcomes(call, run_model(model, call))
-    except NotComparable as obstacle:
-        raise InputError(f"{path} can't be compared with the model: {obstacle}") from None
-    if fault := first_failure(outcomes):
-        raise InputError(f"{path} differs from the model: {fault}")
+    except NotComparable as reason:
+        raise InputError(f"{path} can't be compared with the model: {reason}") from None
+    if mismatch := first_failure(outcomes):
+        raise InputError(f"{path} differs from the model: {mismatch}")
     return {name: outcome.relative_error or 0.0 for name, outcome in outcomes.items()}

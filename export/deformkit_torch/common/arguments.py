@@ -2,11 +2,14 @@
 
 import warnings
 from collections.abc import Callable
+from itertools import accumulate
 from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor
+
+Arguments = tuple[Any, ...]
 
 
 def as_pair(value: Any) -> tuple[Any, ...]:
@@ -40,3 +43,13 @@ def as_tensor(table: Any) -> Tensor:
     if _holds_tensor(table):
         return torch.stack([as_tensor(entry) for entry in table])
     return _constant(torch.tensor, table) if torch.jit.is_tracing() else torch.tensor(table, device="cpu")
+
+
+def level_starts(shapes: Any) -> Any:
+    """Each level's first row, from a tensor or list of (H, W)."""
+    if isinstance(shapes, Tensor):
+        areas = shapes[:, 0] * shapes[:, 1]
+        return areas.cumsum(0) - areas
+    sizes = [height * width for height, width in shapes]
+    # The first start is a tensor whenever the others are, as under TorchScript's tracer.
+    return list(accumulate([0 * sizes[0], *sizes[:-1]]))

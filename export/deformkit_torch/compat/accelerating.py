@@ -12,8 +12,8 @@ from torch import nn
 from deformkit.core.errors import InputError
 from deformkit_torch.common.arguments import as_pair
 from deformkit_torch.common.report import Report, Site
-from deformkit_torch.compat.cores import sampling_obstacle
-from deformkit_torch.compat.rewriting import Finding, Rewriter
+from deformkit_torch.compat.cores import unsupported_sampling
+from deformkit_torch.compat.rewriting import Match, Rewriter
 
 # A module named like this is expected to call a core, and is reported if it does not.
 _KNOWN_CLASS = re.compile(
@@ -29,7 +29,7 @@ def accelerate(model: nn.Module) -> Report:
     if not isinstance(model, nn.Module):
         raise InputError(f"accelerate takes a torch.nn.Module, but got {type(model).__name__}")
     with ExitStack() as undo:
-        report = _adopt(model, undo)
+        report = _replace_operators(model, undo)
         undo.pop_all()
     return report
 
@@ -38,25 +38,25 @@ def accelerate(model: nn.Module) -> Report:
 def accelerated(model: nn.Module) -> Iterator[Report]:
     """`accelerate`, for the time of a block."""
     with ExitStack() as undo:
-        yield _adopt(model, undo)
+        yield _replace_operators(model, undo)
 
 
-def _adopt(model: nn.Module, undo: ExitStack) -> Report:
+def _replace_operators(model: nn.Module, undo: ExitStack) -> Report:
     devices = (parameter.device for parameter in model.parameters() if parameter.is_cuda)
     rewriter, report = Rewriter(next(devices, torch.device("cpu"))), Report()
     accounted_for: set[nn.Module] = set()
     for path, module in model.named_modules():
-        cls, findings = rewriter.rewrite_class(type(module))
+        cls, matches = rewriter.rewrite_class(type(module))
         attributes, held = rewriter.rewrite_all(vars(module).items())
-        findings |= held
-        if findings or any(base.__module__.startswith("deformkit_torch.") for base in type(module).__mro__):
+        matches |= held
+        if matches or any(base.__module__.startswith("deformkit_torch.") for base in type(module).__mro__):
             accounted_for.add(module)
-        if obstacle := _obstacle(module, findings):
-            findings = frozenset(Finding(item.function, None, obstacle) for item in findings)
-        elif any(item.op_type for item in findings):
-            undo.callback(partial(_become, module, type(module), {name: vars(module)[name] for name in attributes}))
-            _become(module, cls, attributes)
-        for item in sorted(findings, key=str):
+        if reason := _unsupported_reason(module, matches):
+            matches = frozenset(Match(item.function, None, reason) for item in matches)
+        elif any(item.op_type for item in matches):
+            undo.callback(partial(_set_class, module, type(module), {name: vars(module)[name] for name in attributes}))
+            _set_class(module, cls, attributes)
+        for item in sorted(matches, key=str):
             report.add(Site(path, cls.__name__, item.function, item.op_type, item.reason or _quirk(module, item)))
 
     for path, module in model.named_modules():
@@ -66,20 +66,20 @@ def _adopt(model: nn.Module, undo: ExitStack) -> Report:
     return report
 
 
-def _become(module: nn.Module, cls: type, attributes: dict[str, Any]) -> None:
+def _set_class(module: nn.Module, cls: type, attributes: dict[str, Any]) -> None:
     module.__class__ = cls
     vars(module).update(attributes)
 
 
-def _obstacle(module: nn.Module, findings: frozenset[Finding]) -> str | None:
-    """What a replacement would otherwise find out at each call."""
+def _unsupported_reason(module: nn.Module, matches: frozenset[Match]) -> str | None:
+    """Why the module is left alone, if its settings show that no call could be replaced."""
     methods = (vars(module).get(name) for name in ("method", "decoder_method"))
-    is_attention = any(item.op_type == "MSDeformAttn" for item in findings)
-    return sampling_obstacle("discrete") if is_attention and "discrete" in methods else None
+    is_attention = any(item.op_type == "MSDeformAttn" for item in matches)
+    return unsupported_sampling("discrete") if is_attention and "discrete" in methods else None
 
 
-def _quirk(module: nn.Module, finding: Finding) -> str:
+def _quirk(module: nn.Module, match: Match) -> str:
     window = (as_pair(getattr(module, name, 1)) for name in ("stride", "dilation"))
-    if finding.op_type == "MaskedConv2d" and any(pair != (1, 1) for pair in window):
+    if match.op_type == "MaskedConv2d" and any(pair != (1, 1) for pair in window):
         return "as in mmcv, a call with a mask ignores the module's stride and dilation"
     return ""

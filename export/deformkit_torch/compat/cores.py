@@ -1,4 +1,4 @@
-"""The functions at the heart of upstream's modules: how to spot each, what replaces it, and inputs to prove that on.
+"""The functions at the heart of upstream's modules: how to recognise each, and what replaces it.
 
 A replacement takes upstream's arguments in upstream's order.
 """
@@ -8,7 +8,6 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from itertools import accumulate
 from types import CodeType
 from typing import Any
 
@@ -17,12 +16,9 @@ from torch import Tensor
 
 from deformkit.core.errors import InputError
 from deformkit_torch import ops
-from deformkit_torch.common.arguments import as_pair, fixed_extent
-from deformkit_torch.compat.tracing import Extent
-
-# Makes an fp32 tensor of normal noise from its extents.
-Noise = Callable[..., Tensor]
-Arguments = tuple[Any, ...]
+from deformkit_torch.common.arguments import Arguments, as_pair, fixed_extent, level_starts
+from deformkit_torch.compat import probes
+from deformkit_torch.compat.probes import Noise
 
 # What upstream's Python code runs, beside copies and arithmetic.
 _SAMPLERS = ("grid_sampler_2d", "cudnn_grid_sampler")
@@ -45,7 +41,7 @@ class Core:
     replacement: Callable[..., Tensor]
     probes: Callable[[Noise], Iterator[Arguments]]
     parameters: tuple[str, ...] = ()  # that give it away under any other name
-    recipes: tuple[Counter[str], ...] = ()  # further operations that a known version runs, and how often
+    extra_operations: tuple[Counter[str], ...] = ()  # further operations that a known version runs, and how often
 
     @property
     def operations(self) -> frozenset[str]:
@@ -73,28 +69,10 @@ def dcnv3(*arguments: Any) -> Tensor:
     return _dcnv3_core(*arguments[:14], *arguments[15:])  # without im2col_step
 
 
-def _dcn_probes(noise: Noise, packed: bool, step: Arguments, has_remove_center: bool) -> Iterator[Arguments]:
-    # One image and few sizes, since only those are safe in upstream's kernels.
-    for remove_center in range(1 + has_remove_center):
-        points = 8 * (9 - remove_center)
-        widths = [3 * points] if packed else [2 * points, points]
-        tensors = noise(1, 12, 16, 128), *(3 * noise(1, 12, 16, width) for width in widths)
-        yield *tensors, 3, 3, 1, 1, 2, 2, 2, 2, 8, 16, 1.5, *step, *[remove_center] * has_remove_center
-
-
-def _level_starts(shapes: Any) -> Any:
-    if isinstance(shapes, Tensor):
-        areas = shapes[:, 0] * shapes[:, 1]
-        return areas.cumsum(0) - areas
-    sizes = [height * width for height, width in shapes]
-    # The first start is a tensor whenever the others are, as under TorchScript's tracer.
-    return list(accumulate([0 * sizes[0], *sizes[:-1]]))
-
-
 def _attention(value: Tensor, shapes: Any, locations: Tensor, weights: Tensor) -> Tensor:
     if weights.dim() == 4:  # Some copies reshape the weights themselves.
         weights = weights.reshape(locations.shape[:5])
-    return ops.ms_deform_attn(value, shapes, _level_starts(shapes), locations, weights)
+    return ops.ms_deform_attn(value, shapes, level_starts(shapes), locations, weights)
 
 
 def _attention_module(
@@ -107,59 +85,14 @@ def _uneven_attention(
     value: Any, shapes: Any, locations: Tensor, weights: Tensor, counts: Sequence[int], method: str = "default"
 ) -> Tensor:
     if method != "default":
-        raise Unsupported(sampling_obstacle(method))
+        raise Unsupported(unsupported_sampling(method))
     if not isinstance(value, Tensor):  # D-FINE passes each level as [N, M, D, H*W].
         value = torch.cat([level.permute(0, 3, 1, 2) for level in value], 1)
-    return ops.ms_deform_attn(value, shapes, _level_starts(shapes), locations, weights, points_per_level=tuple(counts))
+    return ops.ms_deform_attn(value, shapes, level_starts(shapes), locations, weights, points_per_level=tuple(counts))
 
 
-def sampling_obstacle(method: str) -> str:
+def unsupported_sampling(method: str) -> str:
     return f"its sampling method is {method!r}, and the operator samples bilinearly"
-
-
-# Levels, queries, heads and points per level. The second has more of each than most models, so a slice of them shows.
-_ATTENTION_SIZES = (([(9, 14), (5, 3)], 8, 2, 3), ([(7, 9), (6, 4), (3, 5), (2, 3), (2, 1)], 40, 8, 8))
-
-
-def _attention_tensors(noise: Noise, batch: int, levels: Any, *extents: int) -> tuple[Tensor, ...]:
-    """Many of the locations lie outside their level, and the weights are not normalised."""
-    value = 1000 * noise(batch, sum(height * width for height, width in levels), extents[1], 32)
-    shapes = torch.tensor(levels, device=value.device)
-    locations = 0.5 + noise(batch, *extents, 2) / 2
-    return value, shapes, _level_starts(shapes), locations, noise(batch, *extents)
-
-
-def _attention_function_probes(noise: Noise) -> Iterator[Arguments]:
-    for levels, queries, heads, points in _ATTENTION_SIZES:
-        yield *_attention_tensors(noise, 2, levels, queries, heads, len(levels), points), 64
-
-
-def _attention_probes(noise: Noise) -> Iterator[Arguments]:
-    for value, shapes, _, *points, _ in _attention_function_probes(noise):
-        yield value, shapes, *points
-
-
-def _as_list(shapes: Tensor) -> list[tuple[int, ...]]:
-    return [tuple(map(Extent, level)) for level in shapes.tolist()]
-
-
-def _attention_module_probes(noise: Noise) -> Iterator[Arguments]:
-    for value, shapes, *others in _attention_function_probes(noise):
-        # With no self, so that a forward which depends on its module's state is not replaced.
-        yield None, value, shapes, _as_list(shapes), *others
-
-
-def _uneven_attention_probes(noise: Noise, split: bool) -> Iterator[Arguments]:
-    for levels, queries, heads, most in _ATTENTION_SIZES:
-        counts = [most - level % 2 for level in range(len(levels))]
-        value, shapes, _, *points = _attention_tensors(noise, 2, levels, queries, heads, sum(counts))
-        parts = value.permute(0, 2, 3, 1).split([height * width for height, width in levels], 3)
-        yield parts if split else value, _as_list(shapes), *points, counts, "default"
-
-
-def _flash_attention_probes(noise: Noise) -> Iterator[Arguments]:
-    *tensors, locations, logits = _attention_tensors(noise, 1, _ATTENTION_SIZES[0][0], 8, 2, 2 * 4)
-    yield *tensors, torch.cat([locations.flatten(3), logits], 3), 64, 4
 
 
 def _torchvision_conv(x: Tensor, offset: Tensor, weight: Tensor, *others: Any) -> Tensor:
@@ -211,30 +144,6 @@ def _plain_conv(x: Tensor, offset: Tensor, weight: Tensor, *settings: Any) -> Te
     return modulated_conv(x, offset, None, weight, None, *settings[:5])
 
 
-_WINDOW = (2, 1), (1, 2), (1, 2)
-
-
-def _conv_tensors(noise: Noise) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    return noise(2, 8, 15, 12), 4 * noise(2, 48, 8, 14), noise(2, 24, 8, 14), noise(6, 4, 3, 2), noise(6)
-
-
-def _plain_conv_probes(noise: Noise) -> Iterator[Arguments]:
-    x, offset, _, weight, _ = _conv_tensors(noise)
-    yield x, offset, weight, *_WINDOW, 2, 4, False, 32
-
-
-def _modulated_conv_probes(noise: Noise) -> Iterator[Arguments]:
-    *tensors, bias = _conv_tensors(noise)
-    yield *tensors, bias, *_WINDOW, 2, 4
-    yield *tensors, None, *_WINDOW, 2, 4
-
-
-def _torchvision_conv_probes(noise: Noise) -> Iterator[Arguments]:
-    x, offset, mask, weight, bias = _conv_tensors(noise)
-    yield x, offset, weight, bias, *_WINDOW, mask
-    yield x, offset, weight, None, *_WINDOW, None
-
-
 def _masked_conv(x: Tensor, mask: Tensor, weight: Tensor, bias: Tensor, padding: Any, stride: Any = 1) -> Tensor:
     if as_pair(stride) != (1, 1):
         raise Unsupported(f"its stride is {stride}, which mmcv's function does not define")
@@ -245,21 +154,8 @@ def _masked_conv(x: Tensor, mask: Tensor, weight: Tensor, bias: Tensor, padding:
     return ops.masked_conv2d(x, mask, weight, bias, padding=padding).contiguous()
 
 
-def _masked_conv_probes(noise: Noise) -> Iterator[Arguments]:
-    yield noise(1, 4, 7, 9), noise(1, 7, 9), noise(5, 4, 3, 5), noise(5), (1, 2), 1
-
-
-def _tin_shift_probes(noise: Noise) -> Iterator[Arguments]:
-    yield noise(3, 4, 8, 5), (2 * noise(3, 4)).int()
-
-
 def psa_mask(x: Tensor, psa_type: int, mask_size: Any) -> Tensor:
     return ops.psa_mask(x, ops.PSA_MODES[psa_type != 0], mask_size)
-
-
-def _psa_mask_probes(noise: Noise) -> Iterator[Arguments]:
-    for psa_type in (0, 1):
-        yield noise(2, 12, 5, 6), psa_type, (4, 3)
 
 
 _POINTS = ("value", "sampling_locations", "attention_weights")
@@ -272,39 +168,39 @@ _ATTENTION_NAMES = (
 )
 _UNEVEN_ATTENTION_NAMES = ("multi_scale_deformable_attention_v2", "deformable_attention_core_func_v2")
 
-# Where several fit a function's name or parameters, the first that computes the same is taken.
 # kornia writes torchvision's function in plain torch, in one way for inference and in another for training.
 _KORNIA = (
     Counter(grid_sampler_2d=1, clamp=2, abs=1, ne=1, eq=1, logical_not=1, masked_fill=1),
     Counter({"floor": 2, "a cast to torch.int64": 2, "ge": 8, "lt": 8, "bitwise_and": 12, "clamp": 4, "gather": 4}),
 )
+# Where several fit a function's name or parameters, the first that computes the same is taken.
 CORES = (
-    Core("DCNv4", ("DCNv4Function",), dcnv4, partial(_dcn_probes, packed=True, step=(256,), has_remove_center=True)),
+    Core("DCNv4", ("DCNv4Function",), dcnv4, partial(probes.dcn, packed=True, step=(256,), has_remove_center=True)),
     *(
-        Core("DCNv4", (name,), replacement, partial(_dcn_probes, packed=False, step=step, has_remove_center=has))
+        Core("DCNv4", (name,), replacement, partial(probes.dcn, packed=False, step=step, has_remove_center=has))
         for name, replacement, step in (("DCNv3Function", dcnv3, (256,)), ("dcnv3_core_pytorch", _dcnv3_core, ()))
         for has in (True, False)
     ),
-    Core("FlashDeformAttn", ("FlashDeformAttnFunction",), ops.flash_deform_attn, _flash_attention_probes),
-    Core("MSDeformAttn", (), _attention_module, _attention_module_probes, ("self", *_POINTS)),
-    Core("MSDeformAttn", _ATTENTION_FUNCTIONS, ops.ms_deform_attn, _attention_function_probes, _POINTS),
+    Core("FlashDeformAttn", ("FlashDeformAttnFunction",), ops.flash_deform_attn, probes.flash_attention),
+    Core("MSDeformAttn", (), _attention_module, probes.attention_module, ("self", *_POINTS)),
+    Core("MSDeformAttn", _ATTENTION_FUNCTIONS, ops.ms_deform_attn, probes.attention_function, _POINTS),
     *(
         Core(
             "MSDeformAttn",
             _UNEVEN_ATTENTION_NAMES,
             _uneven_attention,
-            partial(_uneven_attention_probes, split=split),
+            partial(probes.uneven_attention, split=split),
             (*_POINTS, "num_points_list"),
         )
         for split in (False, True)
     ),
-    Core("MSDeformAttn", _ATTENTION_NAMES, _attention, _attention_probes, _POINTS),
-    Core("DeformConv2d", ("DeformConv2dFunction",), _plain_conv, _plain_conv_probes),
-    Core("DeformConv2d", ("ModulatedDeformConv2dFunction",), modulated_conv, _modulated_conv_probes),
-    Core("DeformConv2d", ("deform_conv2d",), _torchvision_conv, _torchvision_conv_probes, recipes=_KORNIA),
-    Core("MaskedConv2d", ("MaskedConv2dFunction",), _masked_conv, _masked_conv_probes),
-    Core("TINShift", ("TINShiftFunction",), ops.tin_shift, _tin_shift_probes),
-    Core("PSAMask", ("PSAMaskFunction",), psa_mask, _psa_mask_probes),
+    Core("MSDeformAttn", _ATTENTION_NAMES, _attention, probes.attention, _POINTS),
+    Core("DeformConv2d", ("DeformConv2dFunction",), _plain_conv, probes.plain_conv),
+    Core("DeformConv2d", ("ModulatedDeformConv2dFunction",), modulated_conv, probes.modulated_conv),
+    Core("DeformConv2d", ("deform_conv2d",), _torchvision_conv, probes.torchvision_conv, extra_operations=_KORNIA),
+    Core("MaskedConv2d", ("MaskedConv2dFunction",), _masked_conv, probes.masked_conv),
+    Core("TINShift", ("TINShiftFunction",), ops.tin_shift, probes.tin_shift),
+    Core("PSAMask", ("PSAMaskFunction",), psa_mask, probes.psa_mask),
 )
 
 # All that `from ... import` may ask for: the names above, and mmcv's aliases of its Functions' apply.

@@ -1,21 +1,16 @@
-"""Stand-ins for upstream's compiled extensions, so that its Python code imports and runs where they are not built."""
+"""Stand-ins for upstream's compiled extensions, which run their forward passes on deformkit's kernels."""
 
-import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
 from functools import partial
-from importlib.abc import Loader, MetaPathFinder
-from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
-from types import ModuleType, SimpleNamespace
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from deformkit.core.errors import MachineError
-from deformkit_torch import nn, ops
+from deformkit_torch import ops
 from deformkit_torch.compat import cores
-from deformkit_torch.compat.rebinding import bound
 
 
 def _dcnv4_forward(*arguments: Any) -> Tensor:
@@ -93,67 +88,3 @@ def call_kernel(extension: str, name: str, /, *args: Any, **kwargs: Any) -> Any:
     # Autocast does not reach into an extension.
     with torch.autocast(args[0].device.type, enabled=False):
         return KERNELS[name](*args, **kwargs)
-
-
-class _MissingExtensions(MetaPathFinder, Loader):
-    """The last finder to be asked, so that an extension which is built always wins."""
-
-    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        is_extension = name in ("DCNv3", "MultiScaleDeformableAttention") or f".{name}".endswith(
-            (".mmcv._ext", ".DCNv4.ext")
-        )
-        return ModuleSpec(name, self, is_package=name == "DCNv4") if is_extension or name == "DCNv4" else None
-
-    def create_module(self, spec: ModuleSpec) -> ModuleType | None:
-        return None if spec.name == "DCNv4" else StandIn(spec.name)
-
-    def exec_module(self, module: ModuleType) -> None:
-        if module.__name__ == "DCNv4":  # pip can't install this package without building its extension.
-            vars(module).update(DCNv4=nn.DCNv4)
-
-
-# Two files ask about the machine as they are imported: for a GPU of a listed kind, and for the extension's version.
-_ANSWERS: dict[str, Callable[[], AbstractContextManager[None]]] = {
-    "flash_deform_attn_func": lambda: bound(
-        vars(torch.cuda), "get_device_properties", lambda device: SimpleNamespace(major=8, minor=0)
-    ),
-    "dcnv3_func": lambda: bound(sys.modules, "pkg_resources", SimpleNamespace(get_distribution=_distribution)),
-}
-
-
-def _distribution(name: str) -> SimpleNamespace:
-    from importlib.metadata import version
-
-    return SimpleNamespace(version="1.1" if isinstance(sys.modules.get(name), StandIn) else version(name))
-
-
-class _AnsweringLoader(SourceFileLoader):
-    def exec_module(self, module: ModuleType) -> None:
-        with _ANSWERS[self.name.rpartition(".")[2]]():
-            super().exec_module(module)
-
-
-class _InquisitiveFiles(MetaPathFinder):
-    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path) if name.rpartition(".")[2] in _ANSWERS else None
-        if spec is None or not isinstance(spec.loader, SourceFileLoader):
-            return None
-        spec.loader = _AnsweringLoader(name, spec.loader.path)
-        return spec
-
-
-@contextmanager
-def stand_in_extensions() -> Iterator[None]:
-    """Lets the block import mmcv.ops, DCNv4, InternImage's DCNv3 and Deformable DETR without their CUDA extensions.
-
-    An extension that is built is used as ever. For a missing one, the forward passes of deformkit's operators run on
-    its kernels, also after the block, and any other function raises MachineError when it is called.
-    """
-    first, last = _InquisitiveFiles(), _MissingExtensions()
-    sys.meta_path.insert(0, first)
-    sys.meta_path.append(last)
-    try:
-        yield
-    finally:
-        sys.meta_path.remove(first)
-        sys.meta_path.remove(last)

@@ -18,67 +18,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import Function
 from torch.utils._pytree import tree_map_only
 
+from deformkit_torch.common.arguments import Arguments
 from deformkit_torch.common.calling import tensors_in
-from deformkit_torch.common.report import LeftAloneWarning
-from deformkit_torch.compat.cores import Arguments, Core, Unsupported, core_name, cores_like
+from deformkit_torch.compat.cores import cores_like
 from deformkit_torch.compat.extensions import KERNELS, call_kernel
 from deformkit_torch.compat.rebinding import bound
+from deformkit_torch.compat.replacement import Replacement, body, is_autograd_function
 from deformkit_torch.compat.tracing import ARITHMETIC, COPIES, Trace, recording
 
 _TOLERANCE = 1e-4
 _GPU_TOLERANCE = 2e-3  # Upstream's matrix products may be in TF32.
 _LARGE = 1e6  # A gradient of this size shows any clipping.
 _HALF_CAST = {f"a cast to {torch.float16}"}
-
-
-def is_autograd_function(value: Any) -> bool:
-    return issubclass(type(value), type) and issubclass(value, Function)
-
-
-def body(upstream: Any) -> Any:
-    """The undecorated Python function behind a plain function or an autograd Function."""
-    return inspect.unwrap(upstream.forward if is_autograd_function(upstream) else upstream)
-
-
-def _takes_context(upstream: Any) -> bool:
-    return is_autograd_function(upstream) and upstream.setup_context is Function.setup_context
-
-
-class Replacement:
-    """Takes the calls meant for `upstream`, with its parameter names and its defaults."""
-
-    def __init__(self, upstream: Any, core: Core, count: int) -> None:
-        self.upstream, self.core, self.count = upstream, core, count
-        self.name = core_name(body(upstream).__code__)
-        self.original = upstream.apply if is_autograd_function(upstream) else upstream
-        parameters = list(inspect.signature(body(upstream)).parameters.values())[_takes_context(upstream) :]
-        self.names = [item.name for item in parameters]
-        self.defaults = {item.name: item.default for item in parameters if item.default is not item.empty}
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Tensor:
-        try:
-            return self.run(args, kwargs)
-        except Unsupported as obstacle:
-            warnings.warn(f"deformkit left {self.name} alone: {obstacle}", LeftAloneWarning, stacklevel=2)
-        return self.original(*args, **kwargs)
-
-    def run(self, args: Arguments, kwargs: dict[str, Any]) -> Tensor:
-        if kwargs or len(args) != len(self.names):
-            later, named = self.names[len(args) :], {**self.defaults, **kwargs}
-            if len(args) > len(self.names) or any(n not in later for n in kwargs) or any(n not in named for n in later):
-                raise Unsupported(f"the call does not fit its parameters ({', '.join(self.names)})")
-            args = (*args, *[named[name] for name in later])
-        # A fork's further parameters were proven at their defaults only.
-        for name, value in zip(self.names[self.count :], args[self.count :], strict=True):
-            if type(value) is not type(self.defaults[name]) or value != self.defaults[name]:
-                raise Unsupported(f"it is given {name}, which the operator does not have")
-        return self.core.replacement(*args[: self.count])
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Replacement, (self.upstream, self.core, self.count)
 
 
 class _Edited(Exception):
@@ -126,12 +79,16 @@ def _traced(replacement: Replacement, arguments: Arguments, trace: Trace) -> Any
         with recording(trace):
             return replacement.original(*arguments)
     finally:  # An unknown operation counts even if it fails on these inputs.
-        _require_known(trace, COPIES | ARITHMETIC | replacement.core.operations, "it", replacement.core.recipes)
+        _require_known(
+            trace, COPIES | ARITHMETIC | replacement.core.operations, "it", replacement.core.extra_operations
+        )
 
 
-def _require_known(trace: Trace, known: frozenset[str], subject: str, recipes: Sequence[Counter[str]] = ()) -> None:
+def _require_known(
+    trace: Trace, known: frozenset[str], subject: str, extra_operations: Sequence[Counter[str]] = ()
+) -> None:
     others = Counter({name: count for name, count in trace.operations.items() if name not in known})
-    if unknown := min((others - recipe for recipe in (Counter[str](), *recipes)), key=Counter.total):
+    if unknown := min((others - extra for extra in (Counter[str](), *extra_operations)), key=Counter.total):
         raise _Edited(f"{subject} also runs {', '.join(sorted(unknown))}")
 
 
@@ -198,7 +155,7 @@ def _require_same(replacement: Replacement, probes: list[Arguments]) -> None:
         with suppress(Exception):  # It need not take this type.
             _traced(replacement, _copied(probes[0], torch.float16), half)
         known = COPIES | ARITHMETIC | replacement.core.operations | _HALF_CAST
-        _require_known(half, known, "in fp16 it", replacement.core.recipes)
+        _require_known(half, known, "in fp16 it", replacement.core.extra_operations)
     for probe in probes if is_function else ():
         try:
             result = replacement.original(*_copied(probe))

@@ -17,9 +17,10 @@ from typing import Any, NamedTuple
 import torch
 
 from deformkit_torch.compat.cores import IMPORTED_NAMES, core_name, cores_like
-from deformkit_torch.compat.extensions import stand_in_extensions
-from deformkit_torch.compat.proof import Replacement, body, is_autograd_function, prove
+from deformkit_torch.compat.import_hooks import stand_in_extensions
+from deformkit_torch.compat.proof import prove
 from deformkit_torch.compat.rebinding import Overlay, enclosed, nested_code, overlay_module, rebind
+from deformkit_torch.compat.replacement import Replacement, body, is_autograd_function
 
 _SKIPPED_PACKAGES = {*sys.stdlib_module_names, "torch", "numpy", "deformkit", "deformkit_torch"} - {"__main__"}
 _ORIGINAL = "_deformkit_original"
@@ -27,7 +28,7 @@ _ORIGINAL = "_deformkit_original"
 _DEPTH = 6
 
 
-class Finding(NamedTuple):
+class Match(NamedTuple):
     function: str
     op_type: str | None  # None if it is left alone
     reason: str = ""
@@ -35,7 +36,7 @@ class Finding(NamedTuple):
 
 class Rewritten(NamedTuple):
     value: Any  # the very object that was given, if nothing in it is replaced
-    findings: frozenset[Finding] = frozenset()
+    matches: frozenset[Match] = frozenset()
 
 
 def is_skipped(module_name: Any) -> bool:
@@ -63,30 +64,30 @@ class Rewriter:
 
     def _derive(self, cls: type) -> Rewritten:
         members = ((name, item) for name, item in vars(cls).items() if name == "__call__" or not name.startswith("__"))
-        methods, findings = self.rewrite_all(members)
+        methods, matches = self.rewrite_all(members)
         # A derived base comes just before its original in the method order, so super() finds it.
         bases = []
         for base in cls.__bases__:
             derived, inherited = self.rewrite_class(base)
             bases += [derived] * (derived is not base)
-            findings |= inherited
+            matches |= inherited
         if not methods and not bases:
-            return Rewritten(cls, findings)
+            return Rewritten(cls, matches)
         for name, method in methods.items():
             if isinstance(method, Replacement):
                 methods[name] = _as_method(method)
         methods |= {"__module__": cls.__module__, "__qualname__": cls.__qualname__, "__doc__": cls.__doc__}
         methods |= {_ORIGINAL: cls, "__reduce_ex__": _reduce}
-        return Rewritten(type(cls)(cls.__name__, (cls, *bases), methods), findings)
+        return Rewritten(type(cls)(cls.__name__, (cls, *bases), methods), matches)
 
     def rewrite_all(
         self, items: Iterable[tuple[str, Any]], depth: int = _DEPTH, attributes: frozenset[str] = frozenset()
-    ) -> tuple[dict[str, Any], frozenset[Finding]]:
+    ) -> tuple[dict[str, Any], frozenset[Match]]:
         """New values for those of the named items that lead to a core, and all that was found."""
-        changed, found = {}, frozenset[Finding]()
+        changed, found = {}, frozenset[Match]()
         for name, item in items:
-            value, findings = self._rewrite(item, depth, attributes)
-            found |= findings
+            value, matches = self._rewrite(item, depth, attributes)
+            found |= matches
             if value is not item:
                 changed[name] = value
         return changed, found
@@ -100,28 +101,28 @@ class Rewriter:
                 self._functions[item] = depth, self._rewrite_function(item, depth)
             return self._functions[item][1]
         if kind is Replacement:
-            return Rewritten(item, frozenset([Finding(item.name, item.core.op_type)]))
+            return Rewritten(item, frozenset([Match(item.name, item.core.op_type)]))
         if issubclass(kind, ModuleType) and not is_skipped(vars(item).get("__name__")):
             # Each name is followed once, since packages refer to one another in circles.
-            changed, findings = dict[str, Any](), frozenset[Finding]()
+            changed, matches = dict[str, Any](), frozenset[Match]()
             for name in attributes & vars(item).keys():
                 new, found = self.rewrite_all([(name, vars(item)[name])], depth, attributes - {name})
-                changed, findings = changed | new, findings | found
-            return Rewritten(overlay_module(item, changed) if changed else item, findings)
+                changed, matches = changed | new, matches | found
+            return Rewritten(overlay_module(item, changed) if changed else item, matches)
         if is_autograd_function(item):
-            apply, findings = self._replace(item)
-            return Rewritten(item if apply is item else type(item.__name__, (), {"apply": apply}), findings)
+            apply, matches = self._replace(item)
+            return Rewritten(item if apply is item else type(item.__name__, (), {"apply": apply}), matches)
         if kind in (MethodType, BuiltinMethodType) and is_autograd_function(item.__self__) and item.__name__ == "apply":
-            apply, findings = self._replace(item.__self__)
-            return Rewritten(item if apply is item.__self__ else apply, findings)
+            apply, matches = self._replace(item.__self__)
+            return Rewritten(item if apply is item.__self__ else apply, matches)
         if kind in (partial, MethodType, staticmethod, classmethod):
             inner = item.func if kind is partial else item.__func__
-            new, findings = self._rewrite(inner, depth, attributes)
+            new, matches = self._rewrite(inner, depth, attributes)
             if new is inner:
-                return Rewritten(item, findings)
+                return Rewritten(item, matches)
             if kind is partial:
-                return Rewritten(partial(new, *item.args, **item.keywords), findings)
-            return Rewritten(MethodType(new, item.__self__) if kind is MethodType else kind(new), findings)
+                return Rewritten(partial(new, *item.args, **item.keywords), matches)
+            return Rewritten(MethodType(new, item.__self__) if kind is MethodType else kind(new), matches)
         return Rewritten(item)
 
     def _replace(self, upstream: Any) -> Rewritten:
@@ -131,7 +132,7 @@ class Rewriter:
         if upstream not in self._proofs:
             outcome = prove(upstream, self._device)
             if isinstance(outcome, str):
-                self._proofs[upstream] = Rewritten(upstream, frozenset([Finding(core_name(code), None, outcome)]))
+                self._proofs[upstream] = Rewritten(upstream, frozenset([Match(core_name(code), None, outcome)]))
             else:
                 self._proofs[upstream] = self._rewrite(outcome, 0, frozenset())
         return self._proofs[upstream]
@@ -143,30 +144,31 @@ class Rewriter:
         )
         codes = list(nested_code(function.__code__))
         used = frozenset(name for code in codes for name in code.co_names)
-        names, cells, findings = dict[str, Any](), dict[str, Any](), frozenset[Finding]()
+        names, cells, matches = dict[str, Any](), dict[str, Any](), frozenset[Match]()
         if depth:
             # A decorator keeps the function that it wraps in a cell, wherever the decorator comes from.
-            cells, findings = self.rewrite_all(enclosed(function), depth - 1, used)
+            cells, matches = self.rewrite_all(enclosed(function), depth - 1, used)
         if depth and is_searched:
             names, found = self.rewrite_all(
                 ((name, namespace[name]) for name in used if name in namespace), depth - 1, used
             )
-            findings |= found
+            matches |= found
             if used & IMPORTED_NAMES:
-                findings |= self._redirect_imports(function, depth - 1, used, names)
+                matches |= self._redirect_imports(function, depth - 1, used, names)
+        # An assignment to a global would go to the copy's namespace and be lost. No trace shows one.
         if names and any(step.opname == "STORE_GLOBAL" for code in codes for step in dis.get_instructions(code)):
             reason = f"it is called from {function.__qualname__}, which assigns to a global and so can't be copied"
-            return Rewritten(function, frozenset(Finding(item.function, None, reason) for item in findings))
+            return Rewritten(function, frozenset(Match(item.function, None, reason) for item in matches))
         if names or cells:
-            return Rewritten(rebind(function, names, cells), findings)
+            return Rewritten(rebind(function, names, cells), matches)
         # Only now, so that a wrapper which shares its core's name keeps its own code.
-        return self._replace(function) if is_searched and not findings else Rewritten(function, findings)
+        return self._replace(function) if is_searched and not matches else Rewritten(function, matches)
 
     def _redirect_imports(
         self, function: FunctionType, depth: int, used: frozenset[str], names: dict[str, Any]
-    ) -> frozenset[Finding]:
+    ) -> frozenset[Match]:
         """For a function that imports a core as it runs, as mmaction2's does tin_shift."""
-        overlays, findings = {}, frozenset[Finding]()
+        overlays, matches = {}, frozenset[Match]()
         for name in used:
             # Of the names in a function's code, only a module's can hold a dot.
             if "." in name:
@@ -174,7 +176,7 @@ class Rewriter:
                 with suppress(ImportError), stand_in_extensions():
                     module = import_module(name)
                     overlay, found = self._rewrite(module, depth, used)
-                    findings |= found
+                    matches |= found
                     if overlay is not module:
                         overlays[module] = overlay
 
@@ -184,7 +186,7 @@ class Rewriter:
 
         if overlays:
             names["__builtins__"] = {**vars(builtins), "__import__": redirected}
-        return findings
+        return matches
 
 
 def _as_method(replacement: Replacement) -> Any:
@@ -197,7 +199,7 @@ def _as_method(replacement: Replacement) -> Any:
 
 def _reduce(module: Any, protocol: int) -> tuple[Any, ...]:
     """Pickle finds a class by its name, which is the original's. So a copy derives its class anew."""
-    return _revive, (original_class(type(module)),), module.__getstate__()
+    return _unpickle, (original_class(type(module)),), module.__getstate__()
 
 
 @cache
@@ -205,5 +207,5 @@ def _derived(cls: type) -> type:
     return Rewriter(torch.device("cpu")).rewrite_class(cls).value
 
 
-def _revive(cls: type) -> Any:
+def _unpickle(cls: type) -> Any:
     return object.__new__(_derived(cls))

@@ -108,7 +108,7 @@ class Comparison:
         tensors = tensors_in(call)
         return {name: tuple(tensors[position].shape) for name, position in self.positions.items()}
 
-    def fault(self, call: Call, expected: _Arrays) -> str | None:
+    def mismatch(self, call: Call, expected: _Arrays) -> str | None:
         """How the file's results differ from torch's, which are `expected`."""
         try:
             outcomes = self.outcomes(call, expected)

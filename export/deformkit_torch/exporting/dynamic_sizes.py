@@ -20,7 +20,10 @@ _NO_EFFECT = ("TO_BOOL", "NOT_TAKEN", "EXTENDED_ARG")
 
 
 def _asserted_truth(frame: FrameType) -> bool | None:
-    """If the frame is testing an assert's condition, the value with which it passes."""
+    """If the frame is testing an assert's condition, the value with which it passes.
+
+    Only the bytecode tells an assert, which may be skipped, from an `if`, which may not. A trace sees bool() for both.
+    """
     steps = (s for s in dis.get_instructions(frame.f_code) if s.offset >= frame.f_lasti and s.opname not in _NO_EFFECT)
     jump, failure = next(steps), next(steps, None)
     is_assert = failure and (failure.opname == "LOAD_ASSERTION_ERROR" or failure.argrepr == "AssertionError")

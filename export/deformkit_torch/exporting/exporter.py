@@ -69,7 +69,7 @@ def export(
         with accelerated(model) if is_eager(model) else nullcontext(Report()) as report:
             with progress.step("Tracing the model"):
                 program, requests = trace(model, example, Path(scratch), options)
-            multiples = _whole_multiples(multiples, program.model.graph.inputs, example, requests)
+            multiples = _all_multiples(multiples, program.model.graph.inputs, example, requests)
             names = [str(value.name) for value in program.model.graph.inputs]
             stated = verify.profile if isinstance(verify, StatedRange) else {}
             profile = {name: stated[name] for name in names if name in stated}
@@ -90,14 +90,11 @@ def export(
                 report.verified = verifier.verified
                 if not verifier.compare_example():
                     return report
+                if verify is True:
+                    profile = verifier.file.ranges({axis: _bounds(dim) for axis, dim in requests.items()}, multiples)
+                    verify = StatedRange(profile, verifier.file.resized_example)
                 if isinstance(verify, StatedRange):
                     verifier.compare_range(profile, multiples, traced_conditions(program), verify.call_at)
-                elif verify is True:
-                    bounds = {axis: _bounds(wish) for axis, wish in requests.items()}
-                    profile = verifier.file.ranges(bounds, multiples)
-                    verifier.compare_range(
-                        profile, multiples, traced_conditions(program), verifier.file.resized_example
-                    )
                 else:
                     verifier.compare_call(Call.of(model, verify))
         if verifier and report.replaced:
@@ -105,13 +102,13 @@ def export(
     return report
 
 
-def _bounds(wish: Any) -> tuple[int | None, int | None]:
+def _bounds(dim: Any) -> tuple[int | None, int | None]:
     """The min and max of a Dim, if it has them."""
-    low, high = (getattr(wish, end, None) for end in ("min", "max"))
+    low, high = (getattr(dim, end, None) for end in ("min", "max"))
     return low if isinstance(low, int) else None, high if isinstance(high, int) else None
 
 
-def _whole_multiples(
+def _all_multiples(
     given: Mapping[str, Shape], inputs: Sequence["ir.Value"], example: Call, requests: Requests
 ) -> dict[str, Shape]:
     """Checks `multiple_of`, and adds what a Dim such as 8 * Dim("h") says."""
@@ -121,8 +118,8 @@ def _whole_multiples(
             listed = ", ".join(f"{name!r} has {rank}" for name, rank in ranks.items())
             raise InputError(f"Give the multiples of an input as one number for each axis. Not {name!r}: {listed}")
     multiples = {name: list(factors) for name, factors in given.items()}
-    for (name, axis), wish in requests.items():
-        if hasattr(wish, "fn") and (factor := math.gcd(wish.fn(1), wish.fn(2))) > 1:
+    for (name, axis), dim in requests.items():
+        if hasattr(dim, "fn") and (factor := math.gcd(dim.fn(1), dim.fn(2))) > 1:
             own = multiples.setdefault(name, [1] * ranks[name])
             own[axis] = math.lcm(own[axis], factor)
     result = {name: tuple(factors) for name, factors in multiples.items()}

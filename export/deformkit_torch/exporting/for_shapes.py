@@ -1,7 +1,6 @@
 """Exports a model for given input shapes, on inputs that are made for them."""
 
 import inspect
-import math
 from collections.abc import Mapping, Sequence
 from itertools import chain, repeat
 from typing import Any
@@ -19,7 +18,7 @@ from deformkit_torch.compat.accelerating import accelerated
 from deformkit_torch.exporting.exporter import StatedRange, export
 from deformkit_torch.exporting.loading import load_model, user_errors
 
-ShapeRanges = Mapping[str, Any]  # a SHAPE string, one shape, or the minimum, best and maximum
+ShapeRanges = Mapping[str, Any]  # a SHAPE string, one shape, or the min, opt and max
 
 _PROCESSOR_INTEGERS = ("pixel_mask", "input_ids", "attention_mask", "token_type_ids")
 _ANNOTATED_TYPES = {"LongTensor": torch.int64, "IntTensor": torch.int32, "BoolTensor": torch.bool}
@@ -38,7 +37,7 @@ def _argument_order(model: nn.Module, shapes: ShapeRanges) -> list[str]:
     return list(dict.fromkeys([*(name for name in signature.parameters if name in shapes), *shapes]))
 
 
-def _whole_number_type(model: nn.Module, name: str) -> torch.dtype | None:
+def _integer_dtype(model: nn.Module, name: str) -> torch.dtype | None:
     """The type of an argument that holds no real numbers: as transformers' processors give it, or as annotated."""
     if name in _PROCESSOR_INTEGERS and any(cls.__name__ == "PreTrainedModel" for cls in type(model).__mro__):
         return torch.int64
@@ -52,7 +51,7 @@ def _example_inputs(model: nn.Module, shapes: Mapping[str, Sequence[int]]) -> di
     generator = torch.Generator().manual_seed(0)
     inputs = {}
     for name, shape in shapes.items():
-        if dtype := _whole_number_type(model, name):
+        if dtype := _integer_dtype(model, name):
             inputs[name] = torch.full(shape, "mask" in name and "padding" not in name, dtype=dtype, device=like.device)
         else:
             inputs[name] = torch.rand(shape, generator=generator).to(like.device, like.dtype)
@@ -66,24 +65,20 @@ def _keep_predictions(_model: nn.Module, _args: Any, outputs: Any) -> Any:
     return outputs
 
 
-def _traced_extent(low: int, best: int, high: int, factor: int) -> int:
+def _traced_extent(low: int, opt: int, high: int, factor: int) -> int:
     # A dynamic axis is traced at 2 or more, since torch takes an extent of 1 for one that broadcasts.
-    return best if low == high else max(best, min(high, max(2, factor)))
-
-
-def _fp32_size(shapes: Mapping[str, Shape]) -> int:
-    return sum(map(math.prod, shapes.values())) * torch.float32.itemsize
+    return opt if low == high else max(opt, min(high, max(2, factor)))
 
 
 def export_for_shapes(
     model: nn.Module, path: PathLike, shapes: ShapeRanges, multiple_of: Mapping[str, Any] | None = None
 ) -> Report:
-    """Exports a model in eval mode, given the shape, or the minimum, best and maximum, of each of its named inputs.
+    """Exports a model in eval mode, given the shape, or the min, opt and max, of each of its named inputs.
 
     The file notes the shapes. `multiple_of` is as for `export`.
     """
     # Imported here, since running a model needs none of ONNX's libraries.
-    from deformkit.graph.memory import ANY_GPU, host_limit
+    from deformkit.graph.memory import ANY_GPU, fp32_size, host_limit
     from deformkit_torch.exporting.memory import require_room
 
     given, multiples = (as_profiles(shapes) or [{}])[0], as_multiples(multiple_of)
@@ -96,13 +91,13 @@ def export_for_shapes(
         dynamic_shapes[name] = {axis: f"{name}_{axis}" for axis, (low, _, high, _) in enumerate(axes) if low != high}
 
     def call_at(chosen: dict[str, Shape]) -> Call:
-        host_limit().require(_fp32_size(chosen), "the inputs", chosen)
+        host_limit().require(fp32_size(chosen), "the inputs", chosen)
         inputs = _example_inputs(model, chosen)
         require_room(model, inputs)
         return Call((), inputs)
 
     maximum = shapes_at(profile, "maximum")
-    ANY_GPU.require(_fp32_size(maximum), "the inputs", maximum)
+    ANY_GPU.require(fp32_size(maximum), "the inputs", maximum)
     with model.register_forward_hook(_keep_predictions):
         with accelerated(model):
             inputs = call_at(traced).kwargs
@@ -118,5 +113,5 @@ def export_for_shapes(
 
 
 def export_source(source: str, path: PathLike, shapes: ShapeRanges, checkpoint: PathLike | None = None) -> Report:
-    """Exports the model that `load_model` gives. An axis whose minimum and maximum differ in `shapes` is dynamic."""
+    """Exports the model that `load_model` gives. An axis whose min and max differ in `shapes` is dynamic."""
     return export_for_shapes(load_model(source, checkpoint), path, shapes)

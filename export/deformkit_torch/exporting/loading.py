@@ -19,7 +19,7 @@ from torch import nn
 from deformkit.core import progress
 from deformkit.core.errors import DeformkitError, InputError, MachineError
 from deformkit.core.files import PathLike
-from deformkit_torch.compat.extensions import stand_in_extensions
+from deformkit_torch.compat.import_hooks import stand_in_extensions
 from deformkit_torch.exporting.checkpoints import load_weights
 
 _LIBRARY_FILE = re.compile(r"^<|/(lib/python[\d.]+|lib/python3|deformkit(_torch)?|torch)/")

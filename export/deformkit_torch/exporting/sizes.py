@@ -19,7 +19,7 @@ _STRIDES = (8, 32)  # Models often take only multiples of their largest stride.
 _LARGEST_FACTOR = 256
 _FAR = 1 << 16
 _REACH = 1024  # how many sizes of an axis are searched on each side of the traced one
-_REFUSALS = 4  # after which the model is taken to need a condition itself
+_MAX_ATTEMPTS = 4  # after which the model is taken to need a condition itself
 
 
 class Sizes:
@@ -68,19 +68,19 @@ class Sizes:
         for group in self.groups:
             by_range[self._range(group)] += group
         lines = dict.fromkeys([*self.groups, *by_range.values(), *((axis,) for axes in self.groups for axis in axes)])
-        witnesses: dict[frozenset[Condition], Shapes] = {}
+        counterexamples: dict[frozenset[Condition], Shapes] = {}
         for line in lines if self.conditions else ():
             for extent in self._nearest_first(self._extents(line), self._at(self.traced, line)):
                 # torch lets a lone 1 broadcast against the rest of its group, which no one asks of the file.
                 if extent > 1 or line in self.groups:
                     shapes = self._with({line: extent})
-                    witnesses.setdefault(self._broken(shapes), shapes)
+                    counterexamples.setdefault(self._broken(shapes), shapes)
         for shapes in (shapes_at(self.profile, "maximum"), *self._corners(self.profile)):
-            witnesses.setdefault(self._broken(shapes), shapes)
+            counterexamples.setdefault(self._broken(shapes), shapes)
         attempts = Counter[Condition]()
-        for broken in sorted(witnesses, key=len):
-            if any(attempts[condition] < _REFUSALS for condition in broken - self._harmless()):
-                weight = 1 if run(witnesses[broken]) is None else _REFUSALS
+        for broken in sorted(counterexamples, key=len):
+            if any(attempts[condition] < _MAX_ATTEMPTS for condition in broken - self._harmless()):
+                weight = 1 if run(counterexamples[broken]) is None else _MAX_ATTEMPTS
                 attempts.update(dict.fromkeys(broken, weight))
 
     def limits(self) -> tuple[Profile, dict[str, Shape]] | None:
@@ -92,11 +92,11 @@ class Sizes:
                 shapes = self._with({group: extent})
                 return [condition(shapes) for condition in suspects]
 
-            extents, best = self._extents(group), self._range(group)[1]
+            extents, opt = self._extents(group), self._range(group)[1]
             factors[group] = _period(branch, extents.step)
-            if not (allowed := [n for n in sorted(self._nearest_first(extents, best)) if n % factors[group] == 0]):
+            if not (allowed := [n for n in sorted(self._nearest_first(extents, opt)) if n % factors[group] == 0]):
                 return None
-            ranges[group] = _run_around(best, allowed, branch)
+            ranges[group] = _range_around(opt, allowed, branch)
         points = [self._with({group: run[point] for group, run in ranges.items()}) for point in range(3)]
         profile = {name: ShapeRange(*(shapes[name] for shapes in points)) for name in self.profile}
         by_axis = {axis: factor for group, factor in factors.items() for axis in group}
@@ -182,9 +182,9 @@ def _period(branch: Callable[[int], object], step: int) -> int:
     return step
 
 
-def _run_around(best: int, extents: list[int], branch: Callable[[int], object]) -> Shape:
-    """The first, the best and the last of the extents around `best` that take one branch."""
-    middle = min(extents, key=lambda extent: abs(extent - best))
+def _range_around(opt: int, extents: list[int], branch: Callable[[int], object]) -> Shape:
+    """The min, opt and max of the extents around `opt` that take one branch."""
+    middle = min(extents, key=lambda extent: abs(extent - opt))
     index, taken = extents.index(middle), branch(middle)
     sides = extents[index::-1], extents[index:]
     below, above = (list(takewhile(lambda extent: branch(extent) == taken, side)) for side in sides)

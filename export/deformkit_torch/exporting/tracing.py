@@ -36,7 +36,7 @@ def trace(
         if options.get("dynamo", True) or isinstance(model, torch.export.ExportedProgram):
             program = _export_with_dynamo(model, args, options)
             inputs = program.model.graph.inputs
-            return program, _dynamic_axes(inputs, model, args, options) if isinstance(model, nn.Module) else {}
+            return program, _dynamic_axes(inputs, model, example, options) if isinstance(model, nn.Module) else {}
         return _export_with_torchscript(model, args, scratch / "traced.onnx", options), {}
 
 
@@ -99,42 +99,35 @@ def _export_with_dynamo(model: Any, args: tuple[Any, ...], options: dict[str, An
     return program
 
 
-def _dynamic_axes(
-    inputs: Sequence["ir.Value"], model: nn.Module, args: tuple[Any, ...], options: dict[str, Any]
-) -> Requests:
+def _dynamic_axes(inputs: Sequence["ir.Value"], model: nn.Module, example: Call, options: dict[str, Any]) -> Requests:
     """What was asked of each axis. If the model's code fixes one, the exporter tries again with it fixed, silently."""
     if "dynamic_shapes" in options:
-        requests = list(_requests_by_tensor(model, args, options.get("kwargs", {}), options["dynamic_shapes"]))
+        arguments = inspect.signature(model.forward).bind_partial(*example.args).arguments | example.kwargs
+        requests = list(_requests_by_tensor(arguments, options["dynamic_shapes"]))
     else:
         by_name = options.get("dynamic_axes", {})
         requests = [dict.fromkeys(by_name.get(value.name) or (), Dim.DYNAMIC) for value in inputs]
     if len(requests) != len(inputs):
         return {}  # Some arguments are of a kind that only torch can take apart.
-    wishes: Requests = {}
+    dims: Requests = {}
     for value, request in zip(inputs, requests, strict=True):
-        for axis, wish in request.items() if isinstance(request, Mapping) else enumerate(request or ()):
-            wishes[str(value.name), axis] = wish
-            must_vary = isinstance(wish, (str, Dim)) or wish == Dim.DYNAMIC
+        for axis, dim in request.items() if isinstance(request, Mapping) else enumerate(request or ()):
+            dims[str(value.name), axis] = dim
+            must_vary = isinstance(dim, (str, Dim)) or dim == Dim.DYNAMIC
             if must_vary and value.shape is not None and isinstance(value.shape[axis], int):
                 raise InputError(
                     f"Axis {axis} of input {value.name!r} should be dynamic, but the model's code fixes it at "
                     f"{value.shape[axis]}. Export that axis as fixed, or run with TORCH_LOGS=dynamic to find the line"
                 )
-    return wishes
+    return dims
 
 
-def _requests_by_tensor(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], shapes: Any) -> Iterator[Any]:
+def _requests_by_tensor(argument: Any, request: Any) -> Iterator[Any]:
     """The entry of `dynamic_shapes` for each input of the graph."""
-
-    def walk(argument: Any, request: Any) -> Iterator[Any]:
-        if isinstance(argument, torch.Tensor):
-            yield request
-        elif isinstance(argument, (Mapping, list, tuple)):
-            parts = argument if isinstance(argument, Mapping) else dict(enumerate(argument))
-            requests = dict(zip(parts, request, strict=False)) if isinstance(request, (list, tuple)) else request
-            for key, part in parts.items():
-                yield from walk(part, requests.get(key) if isinstance(requests, Mapping) else None)
-
-    if not kwargs and args and isinstance(args[-1], dict):
-        args, kwargs = args[:-1], args[-1]
-    return walk(inspect.signature(model.forward).bind_partial(*args).arguments | kwargs, shapes)
+    if isinstance(argument, torch.Tensor):
+        yield request
+    elif isinstance(argument, (Mapping, list, tuple)):
+        parts = argument if isinstance(argument, Mapping) else dict(enumerate(argument))
+        requests = dict(zip(parts, request, strict=False)) if isinstance(request, (list, tuple)) else request
+        for key, part in parts.items():
+            yield from _requests_by_tensor(part, requests.get(key) if isinstance(requests, Mapping) else None)

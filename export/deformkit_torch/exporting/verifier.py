@@ -32,8 +32,8 @@ class Verifier:
     def __init__(self, path: Path, model: nn.Module, example: Call, input_names: Sequence[str]) -> None:
         self.path, self.model, self.example, self.input_names = path, model, example, input_names
         self.verified: list[Shapes] = []  # where the two agreed
-        self.faults: list[str] = []
-        self.refusal: Exception | None = None
+        self.mismatches: list[str] = []
+        self.model_error: Exception | None = None
 
     def compare_example(self) -> bool:
         """Whether the two can be compared at all."""
@@ -41,17 +41,19 @@ class Verifier:
             self.file = Comparison(load_model(self.path), self.model, self.example, self.input_names)
             # Tracing runs no kernel, so it may pass where a real run does not.
             if self._agrees(lambda: self.example) is None:
-                raise NotComparable(f"the model does not run on the example inputs: {self.refusal}")
-        except NotComparable as obstacle:
-            _warn(f"was not compared with torch: {obstacle}")
+                raise NotComparable(f"the model does not run on the example inputs: {self.model_error}")
+        except NotComparable as reason:
+            _warn(f"was not compared with torch: {reason}")
             return False
-        if self.faults:
-            raise InputError(f"The exported file differs from torch on the example, {self.faults[0]}. It was not kept")
+        if self.mismatches:
+            raise InputError(
+                f"The exported file differs from torch on the example, {self.mismatches[0]}. It was not kept"
+            )
         return True
 
     def compare_call(self, call: Call) -> None:
         if (agrees := self._agrees(lambda: call)) is False:
-            raise self._frozen(None)
+            raise self._range_error(None)
         traced = self.verified[0]
         other = self.file.shapes(call) if agrees else traced
         dynamic = [
@@ -60,7 +62,7 @@ class Verifier:
             for axis, extent in enumerate(value.shape or ())
             if not isinstance(extent, int)
         ]
-        self._warn_of([(name, axis) for name, axis in dynamic if other[name][axis] == traced[name][axis]])
+        self._warn_unvaried([(name, axis) for name, axis in dynamic if other[name][axis] == traced[name][axis]])
 
     def compare_range(
         self,
@@ -71,9 +73,9 @@ class Verifier:
     ) -> None:
         sizes = Sizes(self.verified[0], profile, multiples, conditions)
         sizes.explore(lambda shapes: self._agrees(lambda: call_at(shapes)))
-        if self.faults:
-            raise self._frozen(sizes.limits())
-        self._warn_of(sizes.unvaried())
+        if self.mismatches:
+            raise self._range_error(sizes.limits())
+        self._warn_unvaried(sizes.unvaried())
 
     def _agrees(self, make_call: Callable[[], Call]) -> bool | None:
         """None if the model refuses the call."""
@@ -83,35 +85,35 @@ class Verifier:
             with progress.step(f"Running torch on {format_shapes(shapes)}"):
                 expected = run_model(self.model, call)
         except Exception as error:  # Which sizes go together is known only to the model.
-            self.refusal = self.refusal or error
+            self.model_error = self.model_error or error
             return None
         with progress.step(f"Running the file on {format_shapes(shapes)}"):
-            fault = self.file.fault(call, expected)
-        if fault:
-            self.faults.append(f"{format_shapes(shapes)}: {fault}")
+            mismatch = self.file.mismatch(call, expected)
+        if mismatch:
+            self.mismatches.append(f"{format_shapes(shapes)}: {mismatch}")
         else:
             self.verified.append(shapes)
-        return not fault
+        return not mismatch
 
-    def _frozen(self, limits: tuple[Profile, Mapping[str, Shape]] | None) -> InputError:
-        cure = "or export those axes as fixed, with a narrower range, or with --multiple-of (in Python, multiple_of)"
+    def _range_error(self, limits: tuple[Profile, Mapping[str, Shape]] | None) -> InputError:
+        remedy = "or export those axes as fixed, with a narrower range, or with --multiple-of (in Python, multiple_of)"
         if limits:
             options = [f"--shape {shlex.quote(f'{name}:{shapes}')}" for name, shapes in limits[0].items()]
             options += [f"--multiple-of {shlex.quote(f'{name}:{format_shape(x)}')}" for name, x in limits[1].items()]
-            cure = (
+            remedy = (
                 "or state the limits within which it takes one branch (in Python, with Dim's min and max, and "
                 f"multiple_of):\n  {' '.join(options)}"
             )
         return InputError(
-            f"The exported file agrees with torch on {format_shapes(self.verified[0])}, but not on {self.faults[0]}. "
-            "It was not kept.\nThe model's code probably turns a size into a plain number, or branches on a size or a "
-            f"value. Change that, {cure}"
+            f"The exported file agrees with torch on {format_shapes(self.verified[0])}, but not on "
+            f"{self.mismatches[0]}. It was not kept.\nThe model's code probably turns a size into a plain number, or "
+            f"branches on a size or a value. Change that, {remedy}"
         )
 
-    def _warn_of(self, unvaried: Sequence[tuple[str, int]]) -> None:
-        if unvaried or (self.refusal and not self.verified[1:]):
+    def _warn_unvaried(self, unvaried: Sequence[tuple[str, int]]) -> None:
+        if unvaried or (self.model_error and not self.verified[1:]):
             axes = ", ".join(f"axis {axis} of {name!r}" for name, axis in unvaried) or "its inputs"
-            cause = f" The model refused other inputs: {self.refusal}." if self.refusal else ""
+            cause = f" The model refused other inputs: {self.model_error}." if self.model_error else ""
             _warn(
                 f"was compared with torch at only one size of {axes}.{cause} "
                 "To test another, pass its arguments as `verify`"
@@ -123,8 +125,8 @@ class Verifier:
             expected = run_model(self.model, self.example)
         except Exception:  # Upstream has limits that deformkit's operators do not, such as one image at a time.
             return
-        if fault := self.file.fault(self.example, expected):
-            problem = f"agrees with the model on deformkit's operators, but not on upstream's: {fault}."
+        if mismatch := self.file.mismatch(self.example, expected):
+            problem = f"agrees with the model on deformkit's operators, but not on upstream's: {mismatch}."
             if self.file.tolerance == model_tolerance(()):
                 raise InputError(
                     f"The exported file {problem} It was not kept. Upstream's function has probably been edited. Give "

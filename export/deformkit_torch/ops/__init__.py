@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from deformkit.core.errors import InputError
-from deformkit_torch.common.arguments import as_pair, as_tensor, fixed_extent
-from deformkit_torch.ops.dispatch import Arguments, call
+from deformkit_torch.common.arguments import Arguments, as_pair, as_tensor, fixed_extent
+from deformkit_torch.ops.dispatch import call
 
 __all__ = [
     "dcnv3",

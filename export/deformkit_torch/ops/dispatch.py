@@ -12,12 +12,11 @@ from deformkit.core.errors import InputError
 from deformkit.core.library import ALIGNMENT
 from deformkit.operators import OPERATORS, Role
 from deformkit_torch import reference
-from deformkit_torch.common.arguments import as_pair, is_immutable
+from deformkit_torch.common.arguments import Arguments, as_pair, is_immutable
 from deformkit_torch.ops import torch_internals
 from deformkit_torch.ops.launch import CACHE_SIZE, Plan, find_plan, launch_on_copies, run
 from deformkit_torch.ops.registration import TORCH_OPS, refuse_plain_onnx_export
 
-Arguments = tuple[Any, ...]
 Prepare = Callable[[Arguments, Arguments], tuple[Arguments, Arguments]]
 
 _PLAIN_TYPES = (Tensor, Parameter)

@@ -25,7 +25,7 @@ class Limit(NamedTuple):
     reason: str
 
     def is_in_reach(self, input_size: int) -> bool:
-        """Whether inputs of this many bytes are worth the time that it takes to foresee a model's tensors."""
+        """Whether inputs of this many bytes are worth the time that it takes to estimate a model's tensors."""
         return input_size * _LIKELY_GROWTH > self.size
 
     def require(self, size: int, tensors: str, shapes: Mapping[str, Shape]) -> None:
@@ -47,6 +47,11 @@ def host_limit() -> Limit:
         with suppress(OSError, ValueError):  # there is no such file, or it says "max"
             sizes.append(int(Path(path).read_bytes()))
     return Limit(min(sizes) // 2, "half of this machine's memory")
+
+
+def fp32_size(shapes: Mapping[str, Shape]) -> int:
+    """In bytes."""
+    return 4 * sum(map(math.prod, shapes.values()))
 
 
 def require_room(source: ModelFile, shapes: Mapping[str, Shape], on_gpu: bool = False) -> ir.Model:
@@ -73,7 +78,7 @@ def require_room(source: ModelFile, shapes: Mapping[str, Shape], on_gpu: bool = 
 
 def require_room_for_run(source: ModelFile, shapes: Mapping[str, Shape]) -> None:
     """As `require_room`, but at no cost for inputs that are far too small to matter."""
-    if host_limit().is_in_reach(sum(map(math.prod, shapes.values())) * ir.DataType.FLOAT.numpy().itemsize):
+    if host_limit().is_in_reach(fp32_size(shapes)):
         require_room(source, shapes)
 
 

@@ -387,11 +387,11 @@ def test_transformers_discrete_sampling_is_left_alone():
         assert torch.equal(switched(x).logits, expected)
 
 
-@pytest.mark.parametrize(("name", "layers", "best"), [("DeformableDetr", 3, "128x160"), ("DFine", 2, "64x96")])
-def test_detector_from_a_transformers_folder(name, layers, best, tmp_path):
+@pytest.mark.parametrize(("name", "layers", "opt"), [("DeformableDetr", 3, "128x160"), ("DFine", 2, "64x96")])
+def test_detector_from_a_transformers_folder(name, layers, opt, tmp_path):
     model, path = detector(name), tmp_path / "m.onnx"
     model.save_pretrained(tmp_path / "saved")
-    shapes = {"pixel_mask": f"1x64x96,2x{best},4x{best}", "pixel_values": f"1x3x64x96,2x3x{best},4x3x{best}"}
+    shapes = {"pixel_mask": f"1x64x96,2x{opt},4x{opt}", "pixel_values": f"1x3x64x96,2x3x{opt},4x3x{opt}"}
     assert installed("deformkit").export(f"hf:{tmp_path / 'saved'}", path, shapes).nodes == {"MSDeformAttn": layers}
     assert "GridSample" not in operators_in(path)
 

@@ -1,6 +1,7 @@
 """The modules of deformkit_torch.nn: upstream's parameter names and shapes, and what they compute."""
 
 import copy
+import pickle
 
 import pytest
 import torch
@@ -219,3 +220,15 @@ BAD_MODULES = {
 def test_bad_setting_is_named(named):
     with pytest.raises(InputError, match=named):
         BAD_MODULES[named]()
+
+
+def test_classes_stay_where_models_saved_whole_look_for_them():
+    homes = {
+        "attention": "FlashDeformAttn MSDeformAttn",
+        "convolution": "DeformConv2d DeformConv2dPack MaskedConv2d ModulatedDeformConv2d ModulatedDeformConv2dPack",
+        "dcn": "DCNv3 DCNv4 _Permute",
+        "rearrangement": "PSAMask TINShift",
+    }
+    for module, names in homes.items():
+        for name in names.split():
+            assert pickle.loads(f"cdeformkit_torch.nn.{module}\n{name}\n.".encode()).__name__ == name
