@@ -13,7 +13,7 @@ import deformkit
 from cases import assert_accurate
 from deformkit.core.errors import InputError
 from deformkit_torch import LeftAloneWarning, UnverifiedWarning, accelerate, export, ops, stand_in_extensions
-from deformkit_torch.ops.launch import check_host_levels
+from deformkit_torch.ops.host_tables import check_host_levels
 from deformkit_torch.verification import compare_file
 from upstream import operators_in
 
