@@ -144,7 +144,7 @@ def test_extreme_extents_and_attributes_are_taken_or_refused(case):
     specs = describe(operator, case.inputs())
     axes = sorted({axis for item in operator.inputs for axis in item.axes})
     for _ in range(1000):
-        extents = {axis: draw.choice(extremes) for axis in draw.sample(axes, draw.randint(1, 3))}
+        extents = {axis: draw.choice(extremes) for axis in draw.sample(axes, min(draw.randint(1, 3), len(axes)))}
         extents |= {f"{axis}o": extents[axis] for axis in "HW" if axis in extents}
         shapes = [
             tuple(map(extents.get, item.axes, spec.shape)) for item, spec in zip(operator.inputs, specs, strict=False)
