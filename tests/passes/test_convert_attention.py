@@ -253,3 +253,18 @@ def test_a_portable_file_keeps_its_grid_samples(tmp_path):
     inputs = draw_inputs(2)
     (result,) = run_stock(output, {name: tensor.numpy() for name, tensor in inputs.items()})
     np.testing.assert_allclose(result, classic(**inputs), atol=1e-2)
+
+
+def test_attention_before_a_branch_is_fused(tmp_path):
+    model = onnx.load(path := export(classic, tmp_path, batch=2))
+    result = model.graph.output[0].name
+    branch = """g () => (float chosen) {
+        yes = Constant <value = bool {1}> ()
+        chosen = If(yes) <then_branch = t () => (float a) { a = ReduceMax <keepdims = 0> (RESULT) },
+                          else_branch = e () => (float b) { b = ReduceMin <keepdims = 0> (RESULT) }>
+    }"""
+    tail = onnx.parser.parse_graph(branch.replace("RESULT", f'"{result}"'))
+    model.graph.node.extend(tail.node)
+    model.graph.output.extend(tail.output)
+    onnx.save(model, path)
+    assert convert(path)[0].nodes == {"MSDeformAttn": 1}
