@@ -2,7 +2,7 @@
 
     python samples/pycuda_inference.py model.engine [--inputs inputs.npz] [--outputs outputs.npz]
 
-Inputs that the .npz file does not hold are random, at the best shape of the engine's first profile.
+Inputs that the .npz file does not hold are random, at the opt shape of the engine's first profile.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-// Loads an engine that has deformkit's plugins, and runs it once on zeros, at the best shapes of its first profile.
+// Loads an engine that has deformkit's plugins, and runs it once on zeros, at the opt shapes of its first profile.
 //
 //   run_engine model.engine /path/to/libdeformkit_trt.so
 //   run_engine model.engine --allow-host-code    for an engine that you trust, built with --embed-plugins

@@ -47,7 +47,7 @@ def export(
 ) -> ExportReport:
     """Export the model that `source` names, as MODULE:FACTORY or hf:NAME_OR_DIR.
 
-    `shapes` maps each argument of its forward to a shape, or to a minimum, best and maximum. The axes on which those
+    `shapes` maps each argument of its forward to a shape, or to its min, opt and max. The axes on which those
     differ are dynamic. The file notes the shapes, and `build` and `check` default to them. `multiple_of`, such as
     {"x": "1x1x8x8"}, limits an input's extents to multiples. `checkpoint_key` chooses among a checkpoint's weights.
     """

@@ -16,7 +16,7 @@ from deformkit.runtimes import open_file
 
 
 @dataclass(frozen=True)
-class Tensor:
+class TensorInfo:
     dtype: str
     shape: list[int | str | None] | None  # a dynamic extent is its name, or None if it has none
 
@@ -29,8 +29,8 @@ class Tensor:
 class InspectReport:
     file: str
     description: str
-    inputs: dict[str, Tensor]
-    outputs: dict[str, Tensor]
+    inputs: dict[str, TensorInfo]
+    outputs: dict[str, TensorInfo]
     profiles: list[Profile]
     custom_nodes: dict[str, int] | None  # by DOMAIN::OP_TYPE. None if an engine does not say
     conversion: Conversion | None  # of a model
@@ -65,10 +65,10 @@ def inspect(
     return InspectReport(str(file), runtime.description, *interface, profiles, runtime.custom_nodes, conversion)
 
 
-def _describe(values: Mapping[str, ir.Value]) -> dict[str, Tensor]:
-    def describe(value: ir.Value) -> Tensor:
+def _describe(values: Mapping[str, ir.Value]) -> dict[str, TensorInfo]:
+    def describe(value: ir.Value) -> TensorInfo:
         dtype = str(value.type.dtype.numpy() if isinstance(value.type, ir.TensorType) else value.type)
-        return Tensor(
+        return TensorInfo(
             dtype, None if value.shape is None else [n if isinstance(n, int) else n.value for n in value.shape]
         )
 

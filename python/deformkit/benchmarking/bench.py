@@ -44,7 +44,7 @@ def bench(
 ) -> BenchReport | ComparisonReport:
     """Time a model in onnxruntime, or an engine, for about `seconds` after a warm-up.
 
-    The shapes are the best ones of `shapes`, or else of the file's first profile. What `inputs` lacks is generated.
+    The shapes are the opt ones of `shapes`, or else of the file's first profile. What `inputs` lacks is generated.
     `device` is "cpu" or "cuda", and defaults to a GPU where one works. With `precision` the model is converted first.
     `compare=True` times the model without deformkit and then converted, and `compare=PATH` this file and then that one.
     """

@@ -41,7 +41,7 @@ ShapeOptions = Annotated[
     typer.Option(
         "--shape",
         metavar="NAME:SHAPE",
-        help="An input's shape, as 1x3x640x640, or its minimum, best and maximum, as "
+        help="An input's shape, as 1x3x640x640, or its min, opt and max, as "
         "1x3x320x320,4x3x640x640,8x3x960x960. Give one for each input.",
     ),
 ]

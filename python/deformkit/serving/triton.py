@@ -170,7 +170,7 @@ def _assumed_profiles(runtime: Runtime, given: Arrays, is_built: bool) -> list[P
 
 
 def _feed(runtime: Runtime, profile: Profile, given: Arrays) -> Arrays:
-    """The given arrays, and zeros of the best shapes for the rest."""
+    """The given arrays, and zeros of the opt shapes for the rest."""
     if runtime.source:
         require_room(runtime.source, shapes_at(profile, "best"))
     if given:

@@ -12,7 +12,7 @@ _capsule_pointer = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, ctypes.c_char_p
 )
 
 
-class Tensor(ctypes.Structure):
+class DLTensor(ctypes.Structure):
     _fields_ = (
         ("data", c_uint64),
         ("device", c_int32 * 2),
@@ -30,6 +30,6 @@ class Tensor(ctypes.Structure):
         return "bool" if self.kind == _BOOL else f"{_KINDS.get(self.kind, 'unknown')}{self.bits}"
 
 
-def borrow(capsule: Any) -> Tensor:
+def borrow(capsule: Any) -> DLTensor:
     """The tensor stays the capsule's, and is valid for as long as the capsule lives."""
-    return Tensor.from_address(_capsule_pointer(capsule, b"dltensor"))
+    return DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
