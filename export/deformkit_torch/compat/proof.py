@@ -24,9 +24,9 @@ from deformkit_torch.common.arguments import Arguments
 from deformkit_torch.common.calling import tensors_in
 from deformkit_torch.compat.cores import cores_like
 from deformkit_torch.compat.extensions import KERNELS, call_kernel
-from deformkit_torch.compat.rebinding import bound
+from deformkit_torch.compat.rebinding import bound, nested_code
 from deformkit_torch.compat.replacement import Replacement, body, is_autograd_function
-from deformkit_torch.compat.tracing import ARITHMETIC, COPIES, Trace, recording
+from deformkit_torch.compat.tracing import ARITHMETIC, COPIES, RECORDED_BUILTINS, Trace, recording
 
 _TOLERANCE = 1e-4
 _GPU_TOLERANCE = 2e-3  # Upstream's matrix products may be in TF32.
@@ -107,10 +107,14 @@ def _require_result(replacement: Replacement, probe: Arguments, result: Any) -> 
 
 def _require_no_branch(replacement: Replacement, probe: Arguments) -> None:
     """A comparison of sizes may guard an error, or choose between two ways to the same result, and nothing else."""
+    namespace = body(replacement.upstream).__globals__
     for index in count():
         trace = Trace(inverted=index)
         try:
-            result = _traced(replacement, _copied(probe), trace)
+            with ExitStack() as stack:
+                for name in RECORDED_BUILTINS.keys() - namespace.keys():
+                    stack.enter_context(bound(namespace, name, RECORDED_BUILTINS[name]))
+                result = _traced(replacement, _copied(probe), trace)
             if trace.comparisons > index:
                 _require_result(replacement, probe, result)
         except _Edited as edit:
@@ -119,6 +123,14 @@ def _require_no_branch(replacement: Replacement, probe: Arguments) -> None:
             pass
         if trace.comparisons <= index:
             return
+
+
+def _require_no_flag(function: Any) -> None:
+    """A trace holds only for the value that a module's flag has now."""
+    for code in nested_code(function.__code__):
+        for name in code.co_names:
+            if isinstance(function.__globals__.get(name), bool):
+                raise _Edited(f"it reads the flag {name}, which may change")
 
 
 @torch.enable_grad()
@@ -144,6 +156,7 @@ def _require_gradients(replacement: Replacement, probe: Arguments) -> None:
 
 
 def _require_same(replacement: Replacement, probes: list[Arguments]) -> None:
+    _require_no_flag(body(replacement.upstream))
     with ExitStack() as stack:
         if is_function := is_autograd_function(replacement.upstream):
             stack.enter_context(_on_stand_ins(replacement.upstream))

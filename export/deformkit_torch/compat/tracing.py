@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from itertools import product
 from typing import Any
 
 import torch
@@ -74,18 +75,36 @@ class Extent(int):
     """A size, or a number computed from one, whose comparisons are recorded."""
 
 
+class _Ratio(float):
+    """The same for a quotient of sizes."""
+
+
 def _extent(number: Any) -> Any:
-    return Extent(number) if type(number) is int else number
+    return {int: Extent, float: _Ratio}[type(number)](number) if type(number) in (int, float) else number
 
 
 def _override(names: str, then: Callable[[Any], Any]) -> None:
-    for name in names.split():
-        method = getattr(int, f"__{name}__")
-        setattr(Extent, f"__{name}__", lambda *operands, method=method: then(method(*operands)))
+    for (recorded, plain), name in product(((Extent, int), (_Ratio, float)), names.split()):
+        method = getattr(plain, f"__{name}__")
+        setattr(recorded, f"__{name}__", lambda *operands, method=method: then(method(*operands)))
 
 
-_override("add radd sub rsub mul rmul floordiv rfloordiv mod rmod neg", _extent)
+_override("add radd sub rsub mul rmul truediv rtruediv floordiv rfloordiv mod rmod pow neg abs", _extent)
 _override("lt le gt ge eq ne bool", _decided)
+
+
+class _AnyInt(type):
+    def __instancecheck__(cls, value: Any) -> bool:
+        return isinstance(value, int)
+
+
+class _RecordedInt(metaclass=_AnyInt):
+    def __new__(cls, value: Any = 0, *base: int) -> Any:
+        return Extent(value) if isinstance(value, Extent | _Ratio) else int(value, *base)
+
+
+# Python's own return plain numbers, whose comparisons a trace would miss.
+RECORDED_BUILTINS = {"int": _RecordedInt, "len": lambda sized: Extent(len(sized))}
 
 
 class _Sizes(TorchFunctionMode):

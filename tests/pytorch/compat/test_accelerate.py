@@ -225,6 +225,10 @@ EDITS = {
     "are not those": "value.requires_grad and value.register_hook(lambda gradient: gradient.clamp(-100, 100))",
     "at some sizes it computes": "value = 2 * value if value.shape[3] == 4 else value",
     "at some sizes it also": "value = value.relu() if locations.size(1) * len(value) > 900 else value",
+    "some sizes it also runs relu": "value = value.relu() if len(value) > 900 else value",
+    "some sizes it also runs tanh": "value = value.tanh() if int(value.shape[1]) > 900 else value",
+    "some sizes it also runs sigmoid": "value = value.sigmoid() if locations.shape[1] / value.shape[1] > 90 else value",
+    "the flag CLAMP": "value = value.clamp(-9, 9) if CLAMP else value",
     "in fp16": "value = value.clamp(-9, 9) if value.dtype == torch.float16 else value",
     "something other": "shapes, locations, weights = shapes, locations[..., :4, :], weights[..., :4]",
     "_local_scalar_dense": "value = value / 2 if value.sum().item() > 1e9 else value",
@@ -234,7 +238,7 @@ EDITS = {
 
 @pytest.mark.parametrize(("reason", "edit"), EDITS.items())
 def test_edits_that_noise_does_not_show_are_kept(reason, edit, x):
-    namespace = {"__name__": "fork", "torch": torch, "away": AWAY}
+    namespace = {"__name__": "fork", "torch": torch, "away": AWAY, "CLAMP": False}
     signature = "def ms_deform_attn_core_pytorch(value, shapes, locations, weights)"
     exec(f"{signature}:\n {edit}\n return away[0](value, shapes, locations, weights)", namespace)
     model = Held(namespace["ms_deform_attn_core_pytorch"])
@@ -361,7 +365,7 @@ def test_axis_that_could_not_be_varied_is_named(x, tmp_path):
 
 def test_fork_that_differs_only_beyond_the_proof_is_noticed_at_export(x, tmp_path):
     def ms_deform_attn_core_pytorch(value, shapes, locations, weights):
-        return AWAY[0](value, shapes, locations, weights) * (2 if len(value[0]) == 14 else 1)
+        return AWAY[0](value, shapes, locations, weights) * (2 if f"{value.shape[1]}" == "14" else 1)
 
     with pytest.raises(InputError, match="but not on upstream's"):
         export(Held(ms_deform_attn_core_pytorch), x, tmp_path / "m.onnx", dynamo=False)
