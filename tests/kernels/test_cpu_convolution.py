@@ -9,8 +9,8 @@ import torch
 
 from cases import case_id, deform_conv, masked_conv
 from deformkit.kernel import Constants, Kernel
-from deformkit.runtimes.numpy_kernels import run_kernel
 from kernel_calls import Call, assert_none, bits_of, reference_failures
+from numpy_calls import run_kernel
 
 WEIGHT = 2
 CASES = [

@@ -14,8 +14,9 @@ from cases import BASIC_CASES, CASES_BY_ID
 from deformkit import InputError
 from deformkit.core import native_libraries
 from deformkit.kernel import Kernel
-from deformkit.runtimes.numpy_kernels import run_kernel, specs_of
+from deformkit.runtimes.numpy_kernels import specs_of
 from model_files import PLUGIN, draw, from_text, save, to_numpy
+from numpy_calls import run_kernel
 
 CYCLES = 1000
 process = ctypes.CDLL(None)

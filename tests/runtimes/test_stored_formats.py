@@ -17,8 +17,9 @@ from checkout import CHECKOUT
 from deformkit.graph.model_file import load_model
 from deformkit.kernel import Kernel
 from deformkit.onnx_graph import single_node_model
-from deformkit.runtimes.numpy_kernels import run_kernel, specs_of
+from deformkit.runtimes.numpy_kernels import specs_of
 from model_files import require, to_numpy
+from numpy_calls import run_kernel
 
 RECORDS = [
     pytest.param(record, id=f"{path.stem}-{name}")

@@ -80,7 +80,9 @@ class _Ratio(float):
 
 
 def _extent(number: Any) -> Any:
-    return {int: Extent, float: _Ratio}[type(number)](number) if type(number) in (int, float) else number
+    if type(number) is int:
+        return Extent(number)
+    return _Ratio(number) if type(number) is float else number
 
 
 def _override(names: str, then: Callable[[Any], Any]) -> None:

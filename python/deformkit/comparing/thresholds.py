@@ -61,7 +61,9 @@ class ThresholdControls:
 
     def __init__(self, source: ModelFile) -> None:
         graph, self._shown = source.model.graph, dict[str, _Shown]()
-        thresholds, quantizers = _float_nodes(source, *_DIRECTIONS), _float_nodes(source, "QuantizeLinear", "Round")
+        found = _float_nodes(source, *_DIRECTIONS, "QuantizeLinear", "Round")
+        thresholds = [node for node in found if node.op_type in _DIRECTIONS]
+        quantizers = [node for node in found if node.op_type not in _DIRECTIONS]
         for number, node in enumerate(thresholds):
             pin, *outputs = (f"deformkit.threshold{number}.{part}" for part in ("pin", "left", "right", "decided"))
             kind = _DIRECTIONS[node.op_type], any(map(_is_sigmoid, inputs_of(node)))

@@ -71,6 +71,11 @@ def _split_inputs(option: str) -> list[str]:
     return [re.sub("^'(.+)'$", r"\1", name) + ":" + shape for name, shape in parts]
 
 
+def fixed_profile(shapes: Mapping[str, Shape]) -> Profile:
+    """The profile that holds only these shapes."""
+    return {name: ShapeRange(shape, shape, shape) for name, shape in shapes.items()}
+
+
 def as_profiles(shapes: Shapes | None) -> list[Profile]:
     mappings = [shapes] if isinstance(shapes, Mapping) else shapes or []
     return [{name: _as_range(name, value) for name, value in mapping.items()} for mapping in mappings if mapping]

@@ -1,6 +1,5 @@
 """Seeded inputs for a run, around those that the user gave."""
 
-import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -11,13 +10,12 @@ from deformkit.data.feeds import numeric_dtype
 from deformkit.data.level_tables import make_tables, table_inputs
 from deformkit.data.roles import draw
 from deformkit.data.samples import Data, Sample, batched_inputs
-from deformkit.graph.memory import host_limit
+from deformkit.graph.memory import fp32_size, host_limit
 from deformkit.graph.model_file import ModelFile
 
 
 def generate(source: ModelFile, sample: Sample, given: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    elements = sum(map(math.prod, sample.shapes.values()))
-    host_limit().require(elements * np.dtype(np.float32).itemsize, "the inputs", sample.shapes)
+    host_limit().require(fp32_size(sample.shapes), "the inputs", sample.shapes)
     random, tables = np.random.default_rng(sample.seed), table_inputs(source)
     feed = {}
     for name, value in source.inputs.items():

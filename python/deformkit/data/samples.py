@@ -7,7 +7,14 @@ from typing import NamedTuple
 import numpy as np
 
 from deformkit.core.errors import InputError
-from deformkit.core.shapes import Profile, Shape, ShapeRange, format_shapes, require_profile_multiples, shapes_at
+from deformkit.core.shapes import (
+    Profile,
+    Shape,
+    fixed_profile,
+    format_shapes,
+    require_profile_multiples,
+    shapes_at,
+)
 from deformkit.data.roles import BATCH_AXES, readers
 from deformkit.graph.model_file import ModelFile
 from deformkit.graph.odd_shapes import odd_shapes
@@ -56,7 +63,7 @@ def plan_samples(source: ModelFile, profiles: Sequence[Profile], *feeds: Mapping
 
 
 def _plan(source: ModelFile, profiles: Sequence[Profile], given: Mapping[str, np.ndarray]) -> list[Sample]:
-    fixed = _exactly({name: array.shape for name, array in given.items()})
+    fixed = fixed_profile({name: array.shape for name, array in given.items()})
     try:
         _require_fit(source, fixed)
     except InputError as error:
@@ -83,10 +90,6 @@ def _require_fit(source: ModelFile, profile: Profile) -> None:
     complete(profile, named if len(named) == len(profile) else source.inputs)
 
 
-def _exactly(shapes: Mapping[str, Shape]) -> Profile:
-    return {name: ShapeRange(shape, shape, shape) for name, shape in shapes.items()}
-
-
 def _completed(source: ModelFile, profile: Profile) -> Profile | None:
     try:
         return complete(profile, source.inputs)
@@ -97,7 +100,7 @@ def _completed(source: ModelFile, profile: Profile) -> Profile | None:
 def _around(source: ModelFile, fixed: Profile, profile: Profile) -> Profile:
     """The shapes of the user's arrays, and shapes to go with them."""
     return _completed(source, fixed) or complete(
-        _exactly(shapes_at(profile, "best")) | fixed, source.inputs, _DEFAULT_BATCH
+        fixed_profile(shapes_at(profile, "best")) | fixed, source.inputs, _DEFAULT_BATCH
     )
 
 

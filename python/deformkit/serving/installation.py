@@ -26,7 +26,7 @@ def find_triton() -> Path:
     if not stub.exists():
         versions = ", ".join(sorted(path.name for path in stub.parents[1].iterdir()))
         raise MachineError(f"The installed nvidia-pytriton serves Python {versions}, and this is {_PYTHON}")
-    trial = subprocess.run([stub], capture_output=True, text=True, env=_environment(root), check=False)
+    trial = subprocess.run([stub], capture_output=True, text=True, env=backend_environment(root), check=False)
     if trial.returncode != 1:  # how it says that it started, and wants arguments
         raise MachineError(
             f"Triton's python backend can't start ({trial.stderr.strip()}). It needs Python's shared library: "
@@ -35,13 +35,13 @@ def find_triton() -> Path:
     return root
 
 
-def _environment(root: Path) -> dict[str, str]:
+def backend_environment(root: Path) -> dict[str, str]:
     """The backend embeds an interpreter, which has to find this one's shared library and not the system's."""
     own = (root.parents[1] / "nvidia_pytriton.libs", os.getenv("LD_LIBRARY_PATH"), sysconfig.get_config_var("LIBDIR"))
     return os.environ | {"LD_LIBRARY_PATH": os.pathsep.join(map(str, filter(None, own)))}
 
 
-def _assemble_backend(root: Path, folder: Path) -> None:
+def assemble_backend(root: Path, folder: Path) -> None:
     """The python backend for this version of Python. The wheel keeps each version's stub elsewhere."""
     folder.mkdir(parents=True)
     for path in (root / "backends" / "python").glob("*.*"):
@@ -49,7 +49,7 @@ def _assemble_backend(root: Path, folder: Path) -> None:
     (folder / _STUB).symlink_to(root / "python_backend_stubs" / _PYTHON / _STUB)
 
 
-def _mirror_interpreter(folder: Path) -> Path:
+def mirror_interpreter(folder: Path) -> Path:
     """A Python that finds what this one finds. The backend's is isolated from PYTHONPATH and the user's packages."""
     venv.create(folder, symlinks=True)
     paths = [os.fsencode(Path(path).absolute()) for path in sys.path]

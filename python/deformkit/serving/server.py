@@ -25,9 +25,9 @@ from deformkit.runtimes.base import CUDA
 from deformkit.serving import WARNING_PREFIX
 from deformkit.serving.address import Address, choose_address
 from deformkit.serving.installation import (
-    _assemble_backend,
-    _environment,
-    _mirror_interpreter,
+    assemble_backend,
+    backend_environment,
+    mirror_interpreter,
 )
 
 START_SECONDS = 600
@@ -74,7 +74,7 @@ class Server:
 
     def start(self, root: Path, timeout: float) -> None:
         """Serve `repository`, and return when its models are ready."""
-        _assemble_backend(root, self._folder / "backends" / "python")
+        assemble_backend(root, self._folder / "backends" / "python")
         state, memory_prefix, on_gpu = self._state, f"{self._folder.name}-", CUDA in self.devices.values()
         command = [
             *(sys.executable, "-I", "-S", "-c", _LAUNCHER, str(root / "bin" / "tritonserver")),
@@ -87,8 +87,8 @@ class Server:
         ]
         for service, port in zip(Address._fields[1:], self._address[1:], strict=True):
             command += [f"--{service}-address={self._address.host}", f"--{service}-port={port}"]
-        environment = _environment(root) | ({} if on_gpu else {"CUDA_VISIBLE_DEVICES": ""})
-        environment["PYTHONEXECUTABLE"] = str(_mirror_interpreter(self._folder / "interpreter"))
+        environment = backend_environment(root) | ({} if on_gpu else {"CUDA_VISIBLE_DEVICES": ""})
+        environment["PYTHONEXECUTABLE"] = str(mirror_interpreter(self._folder / "interpreter"))
         log = Thread(target=_run_and_log, args=(command, self._folder, environment, state), daemon=True)
         log.start()
         self._cleanup.callback(_end, state, memory_prefix)

@@ -10,7 +10,7 @@ import numpy as np
 from deformkit.building.opening import prepared
 from deformkit.core import files, native_libraries
 from deformkit.core.errors import InputError, MachineError
-from deformkit.core.shapes import Profile, ShapeRange, Shapes, as_profiles, shapes_at
+from deformkit.core.shapes import Profile, Shapes, as_profiles, fixed_profile, shapes_at
 from deformkit.data.feeds import Inputs, load_feeds
 from deformkit.graph.memory import require_room
 from deformkit.graph.profiles import complete, known_profiles, noted_multiples
@@ -159,8 +159,9 @@ def _open(path: files.PathLike, settings: Settings, shapes: Shapes | None) -> tu
 def _assumed_profiles(runtime: Runtime, given: Arrays, is_built: bool) -> list[Profile]:
     if is_built:
         return [complete({}, runtime.inputs)]
+    fixed = fixed_profile({name: array.shape for name, array in given.items()})
     try:
-        profiles = [complete(_exactly(given), runtime.inputs, default_batch=1)]
+        profiles = [complete(fixed, runtime.inputs, default_batch=1)]
     except InputError:
         if given:
             raise
@@ -175,7 +176,7 @@ def _feed(runtime: Runtime, profile: Profile, given: Arrays) -> Arrays:
         require_room(runtime.source, shapes_at(profile, "best"))
     if given:
         with suppress(InputError):  # the rest follow the extents that they share with the given arrays
-            profile = complete(_exactly(given), runtime.inputs)
+            profile = complete(fixed_profile({name: array.shape for name, array in given.items()}), runtime.inputs)
     feed = {
         name: given[name] if name in given else np.zeros(profile[name].best, configs.dtype_of(value))
         for name, value in runtime.inputs.items()
@@ -183,10 +184,6 @@ def _feed(runtime: Runtime, profile: Profile, given: Arrays) -> Arrays:
     if given:
         runtime.run(feed)  # wrong inputs are the user's error, and no doubt about the model
     return feed
-
-
-def _exactly(arrays: Arrays) -> Profile:
-    return {name: ShapeRange(*[array.shape] * 3) for name, array in arrays.items()}
 
 
 def _warm_up(runtime: Runtime, feed: Arrays | None, limit: int, limits: Limits, warnings: list[str]) -> Arrays | None:
