@@ -9,6 +9,7 @@ from zipfile import is_zipfile
 
 import torch
 from torch import Tensor, nn
+from torch._weights_only_unpickler import get_globals_in_pkl
 from torch.utils import _pytree as pytree
 
 from deformkit.core import files
@@ -28,11 +29,20 @@ class _Ignored:
         pass
 
 
+def _named_globals(path: Path) -> list[str]:
+    if path.suffix == ".safetensors":
+        return []
+    if is_zipfile(path):
+        return torch.serialization.get_unsafe_globals_in_checkpoint(path)
+    # torch's old format, in which mmdetection publishes: three small pickles, then that of the contents.
+    with path.open("rb") as file:
+        return [name for _ in range(4) for name in get_globals_in_pkl(file)]
+
+
 def _read_checkpoint(path: Path) -> Mapping[Any, Any]:
     files.require(path)
     try:
-        is_pickle = path.suffix != ".safetensors" and is_zipfile(path)
-        names = torch.serialization.get_unsafe_globals_in_checkpoint(path) if is_pickle else []
+        names = _named_globals(path)
         # A class for each, because torch keeps one name for each.
         with torch.serialization.safe_globals([(type("Ignored", (_Ignored,), {}), name) for name in names]):
             state = torch.load(path, map_location="cpu", weights_only=True)  # reads safetensors files too
@@ -54,8 +64,8 @@ def _state_dicts(state: Mapping[Any, Any], key: str = "") -> Iterator[tuple[str,
             yield from _state_dicts(value, f"{key}.{name}" if key else str(name))
 
 
-def load_weights(model: nn.Module, path: Path, key: str | None = None) -> None:
-    """`key` says which weights, if the file holds several sets that fit the model."""
+def load_weights(model: nn.Module, path: Path, key: str | None = None, usual_key: str | None = None) -> None:
+    """`key` says which weights, if the file holds several sets that fit the model. `usual_key` is its default."""
     expected = model.state_dict()
 
     def current_name(stored: str) -> str:
@@ -74,6 +84,7 @@ def load_weights(model: nn.Module, path: Path, key: str | None = None) -> None:
     places = likely or sorted(found, key=lambda place: len(found[place]))[-1:]
     if not places:
         raise InputError(f"The checkpoint {path} holds no state dict. {_REMEDY}")
+    key = usual_key if key is None and usual_key in places else key
     chosen = places if key is None else [key] if key in found else [p for p in places if p.startswith(f"{key}.")]
     if len(chosen) != 1:
         problem = "holds several sets of weights" if chosen else f"has no weights under {key!r}"

@@ -84,9 +84,10 @@ def test_file_named_like_an_imported_module(tmp_path):
     ],
     ids=["plain", "wrapped_and_parallel", "early_mmcv", "averaged_and_compiled", "beside_objects", "beside_a_scalar"],
 )
-def test_checkpoint_forms(wrap):
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_checkpoint_forms(wrap, is_zip):
     weights = trained_weights()
-    torch.save(wrap(weights), "weights.pt")
+    torch.save(wrap(weights), "weights.pt", _use_new_zipfile_serialization=is_zip)
     torch.testing.assert_close(dict(load_model("user_models:Head", "weights.pt").state_dict()), weights, rtol=0, atol=0)
 
 
