@@ -10,6 +10,7 @@ from deformkit.core.errors import MachineError
 from deformkit.core.files import PathLike
 from deformkit.graph.model_file import load_model
 from deformkit.graph.profiles import known_profiles
+from deformkit.graph.queries import unknown_operators
 from deformkit.passes.importing import foreign_nodes
 from deformkit.passes.pipeline import imported
 from deformkit.runtimes.ort.cuda import CUDA_PROVIDER, CudaSession, require_cuda
@@ -31,7 +32,7 @@ def ort_session(
     name, settings = first if isinstance(first, tuple) else (first, {})
     # Another provider may have a DeformConv of its own, which deformkit's CPU kernel should not displace.
     has_kernels = providers is None or name == CUDA_PROVIDER
-    if any(has_kernels or node.op_type != "DeformConv" for node in foreign_nodes(source.model)):
+    if foreign_nodes(source.model) and (has_kernels or unknown_operators(source.model)):
         source, _ = imported(source, known_profiles(source, None), TrialRuntime)
     if name != CUDA_PROVIDER:
         return Session(source, options, providers)

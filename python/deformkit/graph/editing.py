@@ -62,6 +62,15 @@ class Nodes:
         for node, index in own_uses:
             node.replace_input_with(index, old)
 
+    def replace_node(self, old: ir.Node, outputs: Sequence[ir.Value]) -> None:
+        """Put the nodes in the place of `old`, and `outputs` in that of its outputs."""
+        assert old.graph is not None
+        old.append(self.nodes)
+        for theirs, ours in zip(old.outputs, outputs, strict=True):
+            ours.type = theirs.type or ours.type
+            take_over(theirs, ours)
+        old.graph.remove(old, safe=True)
+
 
 def take_over(old: ir.Value, new: ir.Value) -> None:
     """Give `new` the name, the shape and all the uses of `old`."""

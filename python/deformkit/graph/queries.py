@@ -74,8 +74,9 @@ def operator_name(node: ir.Node) -> str:
 
 def unknown_operators(model: ir.Model) -> list[str]:
     """Those that are neither ONNX's nor deformkit's."""
-    nodes = (node for node in model.graph.all_nodes() if node.domain != DOMAIN)
-    return sorted({operator_name(node) for node in nodes if not onnx.defs.has(node.op_type, node.domain)})
+    nodes, versions = (node for node in model.graph.all_nodes() if node.domain != DOMAIN), model.opset_imports
+    unknown = (node for node in nodes if not onnx.defs.has(node.op_type, versions.get(node.domain, 1), node.domain))
+    return sorted(set(map(operator_name, unknown)))
 
 
 def values(model: ir.Model) -> list[ir.Value]:
