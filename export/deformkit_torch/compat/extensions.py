@@ -1,12 +1,16 @@
 """Stand-ins for upstream's compiled extensions, which run their forward passes on deformkit's kernels."""
 
-from collections.abc import Callable
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 
 from deformkit.core.errors import MachineError
 from deformkit_torch import ops
@@ -77,6 +81,24 @@ class StandIn(ModuleType):
         return partial(call_kernel, self.__name__, name)
 
 
+@contextmanager
+def _hidden_from_a_symbolic() -> Iterator[None]:
+    """Pauses the TorchScript tracer inside a Function that writes its own ONNX node, as mmcv's and mmdeploy's do.
+
+    Anywhere else the tracer must see the call, or it would take the result for a constant.
+    """
+    tracer: Any = torch._C
+    state = tracer._get_tracing_state()
+    frames = traceback.walk_stack(sys._getframe()) if state else ()
+    contexts = (x for frame, _ in frames for x in frame.f_locals.values() if issubclass(type(x), BackwardCFunction))
+    if any(hasattr(context._forward_cls, "symbolic") for context in contexts):
+        tracer._set_tracing_state(None)
+    try:
+        yield
+    finally:
+        tracer._set_tracing_state(state)
+
+
 def call_kernel(extension: str, name: str, /, *args: Any, **kwargs: Any) -> Any:
     if name not in KERNELS:
         remedy = (
@@ -86,5 +108,5 @@ def call_kernel(extension: str, name: str, /, *args: Any, **kwargs: Any) -> Any:
         )
         raise MachineError(f"{extension} is not built, and deformkit has no stand-in for its {name}. {remedy} it")
     # Autocast does not reach into an extension.
-    with torch.autocast(args[0].device.type, enabled=False):
+    with torch.autocast(args[0].device.type, enabled=False), _hidden_from_a_symbolic():
         return KERNELS[name](*args, **kwargs)
