@@ -37,6 +37,8 @@ class Report:
     left_alone: list[Site] = field(default_factory=list)
     # Export only: the input shapes at which the file agreed with torch.
     verified: list[dict[str, tuple[int, ...]]] = field(default_factory=list)
+    exporter: str = ""  # "dynamo" or "torchscript"
+    dynamo_failure: str = ""  # if that is why the TorchScript exporter was used
 
     def add(self, site: Site) -> None:
         (self.replaced if site.op_type else self.left_alone).append(site)
@@ -46,6 +48,8 @@ class Report:
 
     def __str__(self) -> str:
         lines = summarise([*self.replaced, *self.left_alone]) or ["Found none of upstream's operators to replace"]
+        if self.exporter:
+            lines += [*self.dynamo_failure.splitlines(), f"Traced with the {self.exporter} exporter"]
         if self.verified:
             listed = [", ".join(f"{name} {list(shape)}" for name, shape in item.items()) for item in self.verified]
             others = f", and on {len(listed) - _SHOWN} more" if listed[_SHOWN:] else ""

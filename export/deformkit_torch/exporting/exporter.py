@@ -69,6 +69,7 @@ def export(
         with accelerated(model) if is_eager(model) else nullcontext(Report()) as report:
             with progress.step("Tracing the model"):
                 program, requests = trace(model, example, Path(scratch), options)
+            report.exporter = "dynamo" if program.exported_program else "torchscript"
             multiples = _all_multiples(multiples, program.model.graph.inputs, example, requests)
             names = [str(value.name) for value in program.model.graph.inputs]
             stated = verify.profile if isinstance(verify, StatedRange) else {}

@@ -15,8 +15,10 @@ from deformkit.core.shapes import Shape, as_multiples, as_profiles, require_prof
 from deformkit_torch.common.calling import Call, named_tensors
 from deformkit_torch.common.report import Report
 from deformkit_torch.compat.accelerating import accelerated
-from deformkit_torch.exporting.exporter import StatedRange, export
-from deformkit_torch.exporting.loading import load_model, user_errors
+from deformkit_torch.exporting.exporter import StatedRange
+from deformkit_torch.exporting.failures import user_errors
+from deformkit_torch.exporting.fallback import export_with_either
+from deformkit_torch.exporting.loading import load_model
 
 ShapeRanges = Mapping[str, Any]  # a SHAPE string, one shape, or the min, opt and max
 
@@ -71,11 +73,17 @@ def _traced_extent(low: int, opt: int, high: int, factor: int) -> int:
 
 
 def export_for_shapes(
-    model: nn.Module, path: PathLike, shapes: ShapeRanges, multiple_of: Mapping[str, Any] | None = None
+    model: nn.Module,
+    path: PathLike,
+    shapes: ShapeRanges,
+    multiple_of: Mapping[str, Any] | None = None,
+    *,
+    exporter: str | None = None,
 ) -> Report:
     """Exports a model in eval mode, given the shape, or the min, opt and max, of each of its named inputs.
 
-    The file notes the shapes. `multiple_of` is as for `export`.
+    The file notes the shapes. `multiple_of` is as for `export`. If the dynamo exporter fails, the TorchScript one is
+    tried, unless `exporter` is "dynamo" or "torchscript".
     """
     # Imported here, since running a model needs none of ONNX's libraries.
     from deformkit.graph.memory import ANY_GPU, fp32_size, host_limit
@@ -104,12 +112,9 @@ def export_for_shapes(
             listed = ", ".join(f"{name} {list(shape)}" for name, shape in traced.items())
             with progress.step("Running the model"), user_errors(f"The model does not run on {listed}"):
                 outputs = list(named_tensors(Call((), inputs).run(model)))
-        options = {"input_names": list(inputs), "output_names": outputs, "dynamic_shapes": dynamic_shapes}
-        try:
-            stated = StatedRange(profile, call_at)
-            return export(model, (), path, verify=stated, multiple_of=multiples, kwargs=inputs, **options)
-        except torch.onnx.OnnxExporterError as error:
-            raise InputError(f"torch can't export the model: {error.__cause__ or error}") from error
+        options = {"input_names": list(inputs), "output_names": outputs, "multiple_of": multiples}
+        stated = StatedRange(profile, call_at)
+        return export_with_either(model, Call((), inputs), path, exporter, dynamic_shapes, verify=stated, **options)
 
 
 def export_source(source: str, path: PathLike, shapes: ShapeRanges, checkpoint: PathLike | None = None) -> Report:

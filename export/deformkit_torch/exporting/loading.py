@@ -1,9 +1,7 @@
 """Builds the model that a command line names."""
 
 import inspect
-import re
 import sys
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
@@ -17,12 +15,11 @@ import torch
 from torch import nn
 
 from deformkit.core import progress
-from deformkit.core.errors import DeformkitError, InputError, MachineError
+from deformkit.core.errors import InputError, MachineError
 from deformkit.core.files import PathLike
 from deformkit_torch.compat.import_hooks import stand_in_extensions
 from deformkit_torch.exporting.checkpoints import load_weights
-
-_LIBRARY_FILE = re.compile(r"^<|/(lib/python[\d.]+|lib/python3|deformkit(_torch)?|torch)/")
+from deformkit_torch.exporting.failures import user_errors
 
 
 def load_model(source: str, checkpoint: PathLike | None = None, checkpoint_key: str | None = None) -> nn.Module:
@@ -69,21 +66,6 @@ def _importing_from(folder: Path) -> Iterator[None]:
         yield
     finally:
         sys.path.remove(str(folder))
-
-
-@contextmanager
-def user_errors(failure: str) -> Iterator[None]:
-    """Reports what a model's code raises, with the last line of it that is no library's."""
-    try:
-        yield
-    except DeformkitError:
-        raise
-    except (Exception, SystemExit) as error:  # A training script may parse the command line as it is imported.
-        frames = traceback.extract_tb(error.__traceback__)
-        own = [frame for frame in frames if not _LIBRARY_FILE.search(frame.filename)] or frames
-        raise InputError(
-            f"{failure}: {type(error).__name__}: {error}\n  See line {own[-1].lineno} of {own[-1].filename}"
-        ) from error
 
 
 def _import_file(path: Path) -> ModuleType:

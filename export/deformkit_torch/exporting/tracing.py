@@ -1,10 +1,12 @@
 """Traces a model with either of torch's ONNX exporters."""
 
 import inspect
+import io
 import logging
+import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, redirect_stderr
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,9 +14,11 @@ import torch
 from torch import nn
 from torch.export import Dim
 
-from deformkit.core.errors import InputError
-from deformkit_torch.common.calling import Call, evaluating, is_eager
+from deformkit.core.errors import DeformkitError, InputError
+from deformkit_torch.common.calling import Call, evaluating, is_eager, tensors_in
+from deformkit_torch.compat.rebinding import bound
 from deformkit_torch.exporting.dynamic_sizes import dynamic_sizes
+from deformkit_torch.exporting.failures import ExporterFailed, explained
 from deformkit_torch.ops.registration import in_deformkit_export
 
 if TYPE_CHECKING:
@@ -28,16 +32,44 @@ def trace(
 ) -> tuple["torch.onnx.ONNXProgram", Requests]:
     # Copies, since the model may write to its inputs.
     args, kwargs = example.map(torch.clone)
-    if kwargs:
+    is_dynamo = options.get("dynamo", True) or isinstance(model, torch.export.ExportedProgram)
+    traced = model
+    if not is_dynamo and kwargs and not args and all(isinstance(x, torch.Tensor) for x in kwargs.values()):
+        traced, args = _ByPosition(model, list(kwargs)), tuple(kwargs.values())
+    elif kwargs:
         options = options | {"kwargs": kwargs}
     elif args and isinstance(args[-1], dict):
         args = (*args, {})  # or it would be taken for keywords
-    with _allowing_our_operators(), evaluating(model), dynamic_sizes(model) if is_eager(model) else nullcontext():
-        if options.get("dynamo", True) or isinstance(model, torch.export.ExportedProgram):
+    with _allowing_our_operators(), evaluating(traced), dynamic_sizes(model) if is_eager(model) else nullcontext():
+        with _failing_briefly("dynamo" if is_dynamo else "TorchScript"):
+            if not is_dynamo:
+                return _export_with_torchscript(traced, args, scratch / "traced.onnx", options), {}
             program = _export_with_dynamo(model, args, options)
-            inputs = program.model.graph.inputs
-            return program, _dynamic_axes(inputs, model, example, options) if isinstance(model, nn.Module) else {}
-        return _export_with_torchscript(model, args, scratch / "traced.onnx", options), {}
+        inputs = program.model.graph.inputs
+        return program, _dynamic_axes(inputs, model, example, options) if isinstance(model, nn.Module) else {}
+
+
+class _ByPosition(nn.Module):
+    """Given keywords, the TorchScript exporter makes inputs of the other arguments' defaults too."""
+
+    def __init__(self, model: nn.Module, names: list[str]) -> None:
+        super().__init__()
+        self.model, self.names = model, names
+
+    def forward(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
+        return tensors_in(self.model(**dict(zip(self.names, inputs, strict=True))))
+
+
+@contextmanager
+def _failing_briefly(exporter: str) -> Iterator[None]:
+    try:
+        yield
+    except (DeformkitError, MemoryError, OSError):
+        raise
+    except Exception as error:  # from the model's code, or from any of the exporter's stages
+        if isinstance(error.__cause__, InputError):
+            raise error.__cause__ from None
+        raise ExporterFailed(f"The {exporter} exporter failed: {explained(error)}") from error
 
 
 @contextmanager
@@ -56,26 +88,29 @@ def _export_with_torchscript(
 
     from deformkit_torch.exporting.symbolic import torchscript_symbolics
 
-    with torchscript_symbolics():
+    # When it fails, it prints the whole graph on standard output, verbose or not.
+    quiet = nullcontext() if options.get("verbose") else bound(vars(torch._C), "_jit_onnx_log", lambda *_: None)
+    with torchscript_symbolics(), quiet:
         torch.onnx.export(model, args, str(path), **options)
     return torch.onnx.ONNXProgram(ir.load(path), None)
 
 
 @contextmanager
 def _without_exporter_noise() -> Iterator[None]:
-    """Hides two messages about torch's own insides. One names deform_conv2d, and reads as if ours were skipped."""
-
-    def is_relevant(record: logging.LogRecord) -> bool:
-        return "torchvision is not installed" not in record.getMessage()
-
-    logger = logging.getLogger("torch.onnx._internal.exporter._registration")
-    logger.addFilter(is_relevant)
+    """Hides what torch says of its own insides, such as the graph so far when it fails, unless TORCH_LOGS is set."""
+    if os.environ.get("TORCH_LOGS"):
+        yield
+        return
+    disabled = logging.root.manager.disable
+    logging.disable(logging.ERROR)
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(record=True) as seen, redirect_stderr(io.StringIO()):
             warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
             yield
     finally:
-        logger.removeFilter(is_relevant)
+        logging.disable(disabled)
+    for item in seen:
+        warnings.warn_explicit(item.message, item.category, item.filename, item.lineno)
 
 
 def _export_with_dynamo(model: Any, args: tuple[Any, ...], options: dict[str, Any]) -> "torch.onnx.ONNXProgram":
@@ -88,13 +123,8 @@ def _export_with_dynamo(model: Any, args: tuple[Any, ...], options: dict[str, An
     if "dynamic_axes" in options and "input_names" in options:
         # This exporter pairs the entries with the inputs by their order, whatever their names.
         options["dynamic_axes"] = dict.fromkeys(options["input_names"]) | options["dynamic_axes"]
-    try:
-        with _without_exporter_noise():
-            program = torch.onnx.export(model, args, **options)
-    except torch.onnx.OnnxExporterError as error:
-        if isinstance(error.__cause__, InputError):
-            raise error.__cause__ from None
-        raise
+    with _without_exporter_noise():
+        program = torch.onnx.export(model, args, **options)
     assert program is not None
     return program
 
@@ -115,7 +145,7 @@ def _dynamic_axes(inputs: Sequence["ir.Value"], model: nn.Module, example: Call,
             dims[str(value.name), axis] = dim
             must_vary = isinstance(dim, (str, Dim)) or dim == Dim.DYNAMIC
             if must_vary and value.shape is not None and isinstance(value.shape[axis], int):
-                raise InputError(
+                raise ExporterFailed(
                     f"Axis {axis} of input {value.name!r} should be dynamic, but the model's code fixes it at "
                     f"{value.shape[axis]}. Export that axis as fixed, or run with TORCH_LOGS=dynamic to find the line"
                 )

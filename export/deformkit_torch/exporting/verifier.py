@@ -19,6 +19,7 @@ from deformkit_torch.common.calling import Call
 from deformkit_torch.common.report import UnverifiedWarning
 from deformkit_torch.exporting.comparison import Comparison, NotComparable, run_model
 from deformkit_torch.exporting.conditions import Condition
+from deformkit_torch.exporting.failures import ExporterFailed
 from deformkit_torch.exporting.sizes import Shapes, Sizes
 
 
@@ -46,7 +47,7 @@ class Verifier:
             _warn(f"was not compared with torch: {reason}")
             return False
         if self.mismatches:
-            raise InputError(
+            raise ExporterFailed(
                 f"The exported file differs from torch on the example, {self.mismatches[0]}. It was not kept"
             )
         return True

@@ -44,12 +44,14 @@ def export(
     *,
     checkpoint_key: str | None = None,
     multiple_of: Mapping[str, Any] | None = None,
+    exporter: str | None = None,
 ) -> ExportReport:
     """Export the model that `source` names, as MODULE:FACTORY or hf:NAME_OR_DIR.
 
     `shapes` maps each argument of its forward to a shape, or to its min, opt and max. The axes on which those
     differ are dynamic. The file notes the shapes, and `build` and `check` default to them. `multiple_of`, such as
     {"x": "1x1x8x8"}, limits an input's extents to multiples. `checkpoint_key` chooses among a checkpoint's weights.
+    `exporter` is "dynamo" or "torchscript". By default the second is tried if the first fails.
     """
     named = (checkpoint, source.rpartition(":")[0])
     sources = {Path(path).resolve() for path in named if path and Path(path).is_file()}
@@ -60,7 +62,7 @@ def export(
 
     model = loading.load_model(source, checkpoint, checkpoint_key)
     with files.replacing(output) as draft:
-        adoption = for_shapes.export_for_shapes(model, draft, shapes, multiple_of)
+        adoption = for_shapes.export_for_shapes(model, draft, shapes, multiple_of, exporter=exporter)
         return replace(describe(draft), model=str(output), adoption=adoption)
 
 

@@ -24,6 +24,10 @@ def export(
         list[str] | None,
         typer.Option(metavar="NAME:FACTORS", help="An input's extents are always multiples of these, as 1x1x32x32."),
     ] = None,
+    exporter: Annotated[
+        str | None,
+        typer.Option(metavar="dynamo|torchscript", help="By default, the second is tried if the first fails."),
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Export a PyTorch model to ONNX.
@@ -39,7 +43,13 @@ def export(
         if repeated:
             raise InputError("Give each input at most one --multiple-of")
         return deformkit.export(
-            source, output, profiles[0], checkpoint, checkpoint_key=checkpoint_key, multiple_of=multiples
+            source,
+            output,
+            profiles[0],
+            checkpoint,
+            checkpoint_key=checkpoint_key,
+            multiple_of=multiples,
+            exporter=exporter,
         )
 
     run(command, as_json)

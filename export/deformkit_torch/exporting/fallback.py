@@ -1,0 +1,74 @@
+"""Exports with the dynamo exporter, and where that fails, with the TorchScript one."""
+
+import warnings
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+from torch import nn
+
+from deformkit.core import files, progress
+from deformkit.core.errors import InputError
+from deformkit_torch.common.calling import Call
+from deformkit_torch.common.report import Report, UnverifiedWarning
+from deformkit_torch.compat.accelerating import accelerated
+from deformkit_torch.exporting.exporter import DEFAULT_OPSET, export
+from deformkit_torch.exporting.failures import ExporterFailed
+from deformkit_torch.exporting.tracing import trace
+
+EXPORTERS = ("dynamo", "torchscript")
+
+
+def require_exporter(exporter: str | None) -> None:
+    if exporter not in (None, *EXPORTERS):
+        raise InputError(f"The exporter must be {' or '.join(EXPORTERS)}, but is {exporter!r}")
+
+
+def export_with_either(
+    model: nn.Module, example: Call, path: files.PathLike, exporter: str | None, dynamic_axes: Any, **options: Any
+) -> Report:
+    """`export`, for an example of named tensors. `exporter` forces one of the two."""
+    require_exporter(exporter)
+    failure = ""
+    if exporter != "torchscript":
+        try:
+            return export(model, (), path, kwargs=example.kwargs, dynamic_shapes=dynamic_axes, **options)
+        except ExporterFailed as error:
+            if exporter:
+                raise
+            failure = str(error)
+    try:
+        with files.replacing(path) as draft:
+            report = _with_torchscript(model, example, draft, bool(exporter), options | {"dynamic_axes": dynamic_axes})
+    except InputError as error:
+        if not failure:
+            raise
+        raise type(error)(f"{failure}\nSo the TorchScript exporter was tried. {error}") from error
+    report.dynamo_failure = failure
+    return report
+
+
+def _with_torchscript(model: nn.Module, example: Call, path: Path, is_forced: bool, options: dict[str, Any]) -> Report:
+    # Imported here, since running a model needs none of ONNX's libraries.
+    from deformkit_torch.exporting.frozen_values import Reads, frozen_value
+
+    def trace_again() -> Any:
+        with TemporaryDirectory(dir=path.parent) as scratch, progress.step("Tracing the other side of a branch"):
+            return trace(model, example, Path(scratch), {"dynamo": False, "opset_version": DEFAULT_OPSET})[0].model
+
+    with warnings.catch_warnings():
+        # These mark every place where something might be frozen. The checks below find those where it is.
+        warnings.simplefilter("ignore", torch.jit.TracerWarning)
+        warnings.simplefilter("ignore", DeprecationWarning)
+        warnings.filterwarnings("ignore", module=r"torch\.onnx")
+        with Reads().watching(model) as reads:
+            report = export(model, (), path, kwargs=example.kwargs, dynamo=False, **options)
+        with accelerated(model):
+            frozen = frozen_value(reads, model, trace_again)
+    if is_forced and frozen:
+        warnings.warn(frozen, UnverifiedWarning, stacklevel=2)
+    if not is_forced and (frozen or not report.verified):
+        problem = frozen or "Its file could not be compared with torch."
+        raise InputError(f"{problem}\nChange the model's code, or take that file as it is with --exporter torchscript")
+    return report

@@ -1,0 +1,152 @@
+"""Finds where the TorchScript exporter turns a value that depends on the inputs' data into a constant.
+
+The dynamo exporter refuses such code. The TorchScript one writes a file that is right for data like the example's
+alone, and a comparison on other data need not show that.
+"""
+
+import dis
+import sys
+import traceback
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from deformkit_torch.common.calling import tensors_in
+from deformkit_torch.exporting.failures import ExporterFailed, Line, is_model_file, pointing_at
+
+_CONVERSIONS = "__bool__ __int__ __float__ __index__ __array__ item tolist numpy is_nonzero equal allclose"
+_READS = {getattr(owner, name, None) for name in _CONVERSIONS.split() for owner in (Tensor, torch)}
+# These read a tensor's shape and type, and none of its values.
+_SHAPE_ONLY = ("aten::size", "aten::numel", "aten::_shape_as_tensor", "aten::zeros_like", "aten::ones_like")
+_FIRST_ONLY = ("aten::expand_as", "aten::reshape_as", "aten::type_as", "aten::view_as")
+_MOST_TRACES = 16
+
+Branch = tuple[Line, int]  # with its place in the bytecode, since a line may hold several
+
+
+class Reads(TorchFunctionMode):
+    """The lines at which a trace reads data. The first so many truth values at each `inverted` branch are negated."""
+
+    def __init__(self, inverted: Mapping[Branch, int] | None = None) -> None:
+        super().__init__()
+        self.inverted = inverted or {}
+        self.branches: Counter[Branch] = Counter()
+        self.numbers: list[Line] = []
+        self._inputs: set[int] = set()
+
+    @contextmanager
+    def watching(self, model: nn.Module) -> Iterator["Reads"]:
+        def enter(_model: nn.Module, *call: Any) -> None:
+            if torch.jit.is_tracing():
+                self._inputs = {_traced(tensor).unique() for tensor in tensors_in(call)}
+                active.enter_context(self)
+
+        # This order nests the mode inside that of `dynamic_sizes`.
+        with (
+            ExitStack() as active,
+            model.register_forward_pre_hook(enter, with_kwargs=True),
+            model.register_forward_hook(lambda *_: active.close(), prepend=True, always_call=True),
+        ):
+            yield self
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func not in _READS or not torch.jit.is_tracing() or not any(map(self._holds_data, tensors_in(args))):
+            return result
+        callers = (
+            frame for frame, _ in traceback.walk_stack(sys._getframe()) if is_model_file(frame.f_code.co_filename)
+        )
+        frame = next(callers, sys._getframe(1))
+        branch = (line := (frame.f_code.co_filename, frame.f_lineno)), frame.f_lasti
+        if not isinstance(result, bool):
+            self.numbers.append(line)
+            return result
+        self.branches[branch] += 1
+        return result != (self.branches[branch] <= self.inverted.get(branch, 0))
+
+    def _holds_data(self, tensor: Tensor) -> bool:
+        pending, seen = [_traced(tensor)], set[int]()
+        while pending:
+            value = pending.pop()
+            if value.unique() not in seen:
+                seen.add(value.unique())
+                kind, inputs = value.node().kind(), list(value.node().inputs())
+                if kind in _SHAPE_ONLY or kind.startswith(("aten::new_", "aten::full_like")):
+                    inputs = inputs[1:]
+                pending += inputs[:1] if kind in _FIRST_ONLY else inputs
+                # A write to a slice, as in `y[0] = x`, leaves no mark on y's own value.
+                pending += _writes_to(value)
+        return not seen.isdisjoint(self._inputs)
+
+
+def _traced(tensor: Tensor) -> Any:
+    return torch._C._get_value_trace(tensor)  # type: ignore[attr-defined]
+
+
+def _writes_to(value: Any) -> Iterator[Any]:
+    for use in value.uses():
+        if use.offset == 0 and use.user.kind().endswith("_"):
+            yield from use.user.outputs()
+        elif use.offset == 0 and use.user.kind() in ("aten::slice", "aten::select", "aten::view"):
+            yield from _writes_to(use.user.output())
+
+
+def frozen_value(reads: Reads, model: nn.Module, trace: Callable[[], ir.Model]) -> str | None:
+    """What the file has lost, if anything. A branch does no harm if its other side raises, or gives the same graph."""
+    if reads.numbers:
+        return f"The model turns data into a Python number, which the file holds fixed{pointing_at(reads.numbers[:1])}"
+    pending, known = [{branch: count} for branch, count in reads.branches.items()], set(reads.branches)
+    original = _structure(trace()) if pending else None
+    for index, inverted in enumerate(pending):
+        try:
+            with Reads(inverted).watching(model) as other:
+                is_harmless = index < _MOST_TRACES and _structure(trace()) == original
+        except ExporterFailed as error:
+            is_harmless = _is_refusal(error.__cause__)
+        if not is_harmless:
+            lines = [line for line, _ in inverted]
+            return f"The model branches on data, and the file holds one side only{pointing_at(lines[-1:])}"
+        # As in `if a and b`, the other side may lead to a further branch.
+        pending += [inverted | {branch: count} for branch, count in other.branches.items() if branch not in known]
+        known |= set(other.branches)
+    return None
+
+
+def _is_refusal(error: BaseException | None) -> bool:
+    """Whether the model itself raised it, on purpose."""
+    frames = list(traceback.walk_tb(error.__traceback__)) if error else []
+    if error is None or not any(frame.f_code.co_name == "_call_impl" for frame, _ in frames):
+        return False
+    last: Any = error.__traceback__
+    while last.tb_next:
+        last = last.tb_next
+    return bool(last.tb_frame.f_code.co_code[last.tb_lasti] == dis.opmap["RAISE_VARARGS"])
+
+
+def _structure(model: ir.Model) -> list[Any]:
+    """The graph without its names, which count the nodes that were dropped too."""
+    numbers: dict[ir.Value | None, int] = {value: index for index, value in enumerate(model.graph.inputs)}
+
+    def content(item: Any) -> Any:
+        if isinstance(item, ir.TensorProtocol):
+            return item.shape, item.dtype, hash(item.tobytes())
+        return len(item) if isinstance(item, ir.Graph) else item  # A subgraph's nodes are listed in their turn.
+
+    def operand(value: ir.Value | None) -> Any:
+        return content(value.const_value) if value and value.const_value else numbers.setdefault(value, len(numbers))
+
+    nodes = [
+        (
+            node.op_type,
+            [content(a.value) for a in node.attributes.values()],
+            [*map(operand, (*node.inputs, *node.outputs))],
+        )
+        for node in model.graph.all_nodes()
+    ]
+    return [*nodes, *map(operand, model.graph.outputs)]
