@@ -119,10 +119,10 @@ class Comparison:
     def outcomes(self, call: Call, expected: _Arrays) -> dict[str, Outcome]:
         if len(expected) != len(self.outputs) and not expected.keys() >= set(self.outputs):
             raise NotComparable(f"it has {len(self.outputs)} outputs, and the model returns {len(expected)} tensors")
-        actual, choices, *_ = self.session.evaluate(self.feed(call))
+        actual, _, choices, *_ = self.session.evaluate(self.feed(call))
         outcomes = self._compare_outputs(actual, expected)
         if choices and first_failure(outcomes):
-            with _SameTies(choices, self.tolerance):
+            with _SameTies(choices.values(), self.tolerance):
                 return self._compare_outputs(actual, run_model(self.model, call))
         return outcomes
 

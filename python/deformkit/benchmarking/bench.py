@@ -12,7 +12,7 @@ import numpy as np
 from deformkit.benchmarking.reports import BenchReport, ComparisonReport
 from deformkit.benchmarking.timing import latencies, memory_in_use, statistics
 from deformkit.building.opening import converting, prepared
-from deformkit.comparing.choices import choosing_nodes
+from deformkit.comparing.controls import choosing_nodes
 from deformkit.core import files
 from deformkit.core.errors import DeformkitError, InputError
 from deformkit.core.progress import step

@@ -13,6 +13,7 @@ import onnx_ir as ir
 
 from deformkit.building.magnitudes import Measurement, Meter, count_infinite
 from deformkit.comparing.compare import model_tolerance
+from deformkit.comparing.controls import decision_names
 from deformkit.comparing.outputs import compare_runs
 from deformkit.comparing.reference import Kernels, dtypes_in
 from deformkit.core.errors import CheckFailed, DeformkitError, InputError
@@ -133,7 +134,7 @@ class PrecisionGuard:
     def require_sound(self, result: ModelFile) -> None:
         """Raise CheckFailed unless `result`, with each tensor rounded to its type, does what the original does."""
         if self._given:
-            self._require_agreement(Kernels(result, rounded=True), result)
+            self._require_agreement(Kernels(result, True, decision_names(self._original.model)), result)
         elif self._runs:
             with step("Trying the result"):
                 self._require_finite(Kernels(result, rounded=True))

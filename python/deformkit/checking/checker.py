@@ -11,6 +11,7 @@ from deformkit.checking.rebuilding import Rebuilder
 from deformkit.checking.report import CheckReport, Comparison, Stage
 from deformkit.comparing.choices import Result
 from deformkit.comparing.compare import Outcome, Status, compare, is_stale, model_tolerance, node_tolerance
+from deformkit.comparing.controls import decision_names
 from deformkit.comparing.outputs import Outcomes, compare_engine, compare_runs
 from deformkit.comparing.reference import Bodies, Kernels, NodeRun, dtypes_in
 from deformkit.core.errors import InputError, MachineError, TooLarge
@@ -53,7 +54,7 @@ class Checker:
         else:
             for stage in (Stage.BODIES, Stage.PLUGINS):
                 report.skip(stage, "The model has none of deformkit's nodes")
-        self._kernels = Kernels(source, rounded=original is not None)
+        self._kernels = Kernels(source, True, decision_names(original.model)) if original else Kernels(source)
         self._truth = Kernels(original) if original else self._kernels
         self._places = {node: i for model in (self.with_bodies, source) for i, node in enumerate(model.custom_nodes)}
         self._reached: set[object] = set()
@@ -132,8 +133,7 @@ class Checker:
     def _compare_runtime(self, rebuilder: Rebuilder, feed: Arrays, expected: Result) -> Outcomes:
         has_failed = self._report.stage_status(rebuilder.stage) == Status.FAILED  # then no search changes the verdict
         actual = rebuilder.tested.run(feed)
-        rebuilt = rebuilder.choices(feed, expected.thresholds)
-        hints = None if has_failed else ((self._truth.as_pins(chosen), decided) for chosen, decided in rebuilt)
+        hints = None if has_failed else rebuilder.hints(feed, expected.decisions)
         outcomes = compare_engine(actual, partial(self._truth.evaluate, feed), expected, self._tolerance, hints)
         if self._earlier_outputs:
             before, expected_before = self._earlier_outputs

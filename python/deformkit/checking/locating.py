@@ -7,11 +7,10 @@ from functools import partial
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
-import numpy as np
 import onnx_ir as ir
 
 from deformkit.checking import reproducer
-from deformkit.checking.rebuilding import Rebuilder, chosen_names
+from deformkit.checking.rebuilding import Rebuilder
 from deformkit.checking.report import CheckReport, Comparison, Mismatch, Stage
 from deformkit.checking.tracing import Side, Trace
 from deformkit.comparing.compare import Outcome, Status
@@ -126,10 +125,8 @@ class Locator:
         is_conversion = stage == Stage.CONVERSION
         truth, tested = (self.original, self.tested) if is_conversion else (self.with_bodies, self.with_bodies)
 
-        def in_kernels(names: list[str]) -> tuple[Arrays, list[np.ndarray]]:
-            chosen = chosen_names(tested)
-            outputs = Kernels(tapped(tested, [*names, *chosen]), rounded=is_conversion).evaluate(feed).outputs
-            return outputs, [outputs[name] for name in chosen]
+        def in_kernels(names: list[str]) -> Arrays:
+            return Kernels(tapped(tested, names), rounded=is_conversion).evaluate(feed).outputs
 
         return Trace(truth, tested, feed, tolerance, Kernels if is_conversion else Bodies), in_kernels
 
@@ -153,12 +150,11 @@ class Locator:
             mismatch.note = "The error builds up over the layers before it, or needs the nodes around it"
 
 
-def _in_runtime(rebuilder: Rebuilder, evidence: Evidence, names: list[str]) -> tuple[Arrays, list[np.ndarray]]:
+def _in_runtime(rebuilder: Rebuilder, evidence: Evidence, names: list[str]) -> Arrays:
     runtime = rebuilder.showing(names)
     if evidence.earlier_feed:  # a stale result needs a run before it
         runtime.run(evidence.earlier_feed)
-    outputs = runtime.run(evidence.feed)
-    return outputs, [outputs[name] for name in chosen_names(rebuilder.source)]
+    return runtime.run(evidence.feed)
 
 
 def _producer(source: ModelFile, name: str) -> str:

@@ -6,30 +6,25 @@ The new one may get other kernels, and settle near ties otherwise. So its choice
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import ClassVar
 
-import numpy as np
-
 from deformkit.building.build import build
 from deformkit.checking.report import Stage
-from deformkit.comparing.choices import choosing_nodes
+from deformkit.comparing.controls import choosing_nodes
 from deformkit.core.errors import DeformkitError
 from deformkit.core.files import PathLike
 from deformkit.core.shapes import Profile
-from deformkit.graph.cutting import by_name, tapped
+from deformkit.graph.cutting import tapped
 from deformkit.graph.model_file import ModelFile
 from deformkit.graph.queries import INT64, infer_shapes
 from deformkit.graph.saving import save
 from deformkit.runtimes import Runtime, Settings
 from deformkit.runtimes.base import Arrays
 from deformkit.runtimes.ort.runtime import OrtRuntime
-
-
-def chosen_names(source: ModelFile) -> list[str]:
-    return [str(node.outputs[-1].name) for node in choosing_nodes(source.model)]
 
 
 class Rebuilder(ABC):
@@ -42,7 +37,7 @@ class Rebuilder(ABC):
 
     def __init__(self, tested: Runtime, convert: Callable[[], ModelFile]) -> None:
         self.tested, self._convert = tested, convert
-        self._thresholds: list[str] = []
+        self._twins: list[Runtime] | None = None
 
     @cached_property
     def source(self) -> ModelFile:
@@ -57,27 +52,19 @@ class Rebuilder(ABC):
         """Write what a reproducer needs beside its model."""
 
     def showing(self, names: Iterable[str]) -> Runtime:
-        """A runtime whose outputs include these tensors, and its choices."""
-        chosen = chosen_names(self.source)
-        model = tapped(self.source, [*names, *chosen])
-        for value in map(by_name(model).__getitem__, chosen):
-            value.dtype = INT64
+        """A runtime whose outputs include those of these tensors that it has."""
+        model = tapped(self.source, names)
+        for node in choosing_nodes(model.model):  # inference stops at a node that it does not know
+            node.outputs[-1].dtype = node.outputs[-1].dtype or INT64
         return self._open(model)
 
-    @cached_property
-    def _showing_choices(self) -> Runtime | None:
-        try:
-            return self.showing(self._thresholds)
-        except DeformkitError:  # it would only have given a hint
-            return None
-
-    def choices(self, feed: Arrays, thresholds: Iterable[str]) -> Iterator[tuple[list[np.ndarray], Arrays]]:
-        """The indices that a rebuilt runtime chooses, and its outputs, which include the thresholds' results."""
-        values = by_name(self.source)
-        self._thresholds = [name for name in thresholds if name in values]
-        if self._showing_choices:
-            outputs = self._showing_choices.run(feed)
-            yield [outputs[name] for name in chosen_names(self.source)], outputs
+    def hints(self, feed: Arrays, decisions: Iterable[str]) -> Iterator[Arrays]:
+        """The outputs of a runtime that also shows these decisions, if one can be made."""
+        if self._twins is None:
+            self._twins = []
+            with suppress(DeformkitError):
+                self._twins.append(self.showing(decisions))
+        yield from (twin.run(feed) for twin in self._twins)
 
 
 class SessionRebuilder(Rebuilder):

@@ -4,23 +4,20 @@ import math
 from collections.abc import Callable, Container, Iterable
 from functools import partial
 
-import numpy as np
 import onnx_ir as ir
 
-from deformkit.checking.rebuilding import chosen_names
-from deformkit.comparing.choices import Pins
+from deformkit.comparing.choices import Pins, Result
 from deformkit.comparing.compare import Outcome
+from deformkit.comparing.controls import decision_names
 from deformkit.comparing.reference import Bodies, Kernels
 from deformkit.comparing.slack import measure_slack
-from deformkit.comparing.thresholds import threshold_names
 from deformkit.graph.cutting import by_name, measuring, tapped
 from deformkit.graph.dependence import Dependence
 from deformkit.graph.model_file import ModelFile
 from deformkit.graph.queries import infer_shapes, operands
 from deformkit.runtimes.base import Arrays
 
-# Runs the side under test. It returns the model's outputs and the named tensors, and the indices of each choice.
-Side = Callable[[list[str]], tuple[Arrays, list[np.ndarray]]]
+Side = Callable[[list[str]], Arrays]  # runs the side under test, for its outputs and the named tensors
 
 _ELEMENTS_PER_ROUND = 1 << 27
 _TENSORS_PER_ROUND = 400
@@ -48,13 +45,12 @@ class Trace:
         activations, theirs = Dependence(self.truth.model.graph).activations, by_name(tested)
         self.values = {name: value for name, value in by_name(self.truth).items() if value in activations}
         self._outputs = [str(value.name) for value in truth.model.graph.outputs]
-        self._chosen = chosen_names(truth)
-        self._thresholds = [name for name in threshold_names(self.truth) if name in theirs]
+        self._decisions = decision_names(self.truth.model)
         self.shared = [
             name
             for name, value in self.values.items()
             if value.producer() and name in theirs
-            if name in (*self._outputs, *self._chosen, *self._thresholds) or _is_float(value)
+            if name in (*self._outputs, *self._decisions) or _is_float(value)
         ]
         self.outcomes: dict[str, Outcome] = {}  # only the first wrong tensor's keeps its `errors`
         self._pins: Pins = {}
@@ -82,25 +78,26 @@ class Trace:
         return self._reference(tapped(self.truth, names)).evaluate(self.feed, self._pins).outputs
 
     def _measure(self, side: Side, names: list[str]) -> None:
-        actual, chosen = side([*names, *self._thresholds])
-        reference = self._reference(tapped(self.truth, names))
-        pins = dict(reference.as_pins(chosen))
-        result = reference.evaluate(self.feed)
-        slack = measure_slack(partial(reference.evaluate, self.feed), result, self._tolerance)
-        alike = (n for n, item in result.thresholds.items() if n in actual and actual[n].shape == item.decided.shape)
-        decided = result.threshold_pins({name: actual[name] for name in alike}, slack.tie_tolerance)
-        # From the first choice that is no near tie, the reference goes its own way, so that the choice shows.
-        for number in pins:
-            if pins[number].shape[-1:] != result.choices[number].indices.shape[-1:]:
-                pins = {earlier: pins[earlier] for earlier in range(number)}
-                break
-        if pins or decided:
-            result = reference.evaluate(self.feed, {**pins, **decided})
-            faults = [number for number, choice in enumerate(result.choices) if choice.fault(slack.tie_tolerance)]
-            if faults:
-                pins = {number: indices for number, indices in pins.items() if number < faults[0]}
-                result = reference.evaluate(self.feed, {**pins, **decided})
-        self._pins = {**pins, **decided}
+        actual = side([*names, *self._decisions])
+        run = partial(self._reference(tapped(self.truth, names)).evaluate, self.feed)
+        result = run({})
+        slack = measure_slack(run, result, self._tolerance)
+        decisions, tolerance, choices = dict(result.decisions_in(actual)), slack.tie_tolerance, list(result.choices)
+
+        def run_before(name: str | None) -> Result:
+            """From a choice that is no near tie, the reference goes its own way, so that the choice shows."""
+            for later in choices[choices.index(name) :] if name else ():
+                decisions.pop(later, None)
+            alike = {n: array for n, array in decisions.items() if n in choices or array.shape == own[n].shape}
+            self._pins = {**result.choice_pins(alike, tolerance), **result.threshold_pins(alike, tolerance)}
+            return run(self._pins) if self._pins else unpinned
+
+        own, unpinned = result.decisions, result
+        result = run_before(
+            next((n for n in choices if decisions.get(n, own[n]).shape[-1:] != own[n].shape[-1:]), None)
+        )
+        if fault := next(result.faults(tolerance), None):
+            result = run_before(fault[0])
         for name in self.shared:
             if name in result.outputs and name not in self.outcomes:
                 outcome = slack.compare(name, actual[name], result.outputs[name])

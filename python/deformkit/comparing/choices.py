@@ -1,21 +1,19 @@
-"""See, and overrule, the indices that a model's TopK and ArgMax nodes choose.
+"""What a run of a model decided, and whether another run's decisions are near ties.
 
-Rounding decides a near tie, and with it all that follows. Two runs are therefore compared on the same choices.
+A decision is a tensor at which a small error makes the result jump: the indices of a TopK, an ArgMax or an NMS, the
+result of a threshold, or the RoIs of a RoIAlign. Rounding decides a near tie, and with it all that follows. Two runs
+are therefore compared on the same decisions, which go by the names of their tensors.
 """
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-import onnx_ir as ir
 
-from deformkit.graph.editing import Nodes
-from deformkit.graph.queries import FLOAT, INT64, name_of, op_of
 from deformkit.runtimes.base import Arrays
 
-# The indices [..., k] to use, by the number of the choice, and what to add to a threshold's input, by its tensor.
-Pins = Mapping[Any, np.ndarray]
+Pins = Arrays  # inputs that overrule the reference's decisions
 _MASKED = 6e4  # a score beyond this marks a place that is not to be chosen
 _SCORE_ROUNDING = 0.1  # of the tolerance, as a share of the scores' magnitude
 _THRESHOLD_NOISE = 1 / 8  # of the tolerance, which is about what rounding does to a tensor deep in a model
@@ -31,10 +29,11 @@ def margin_of(scores: np.ndarray, tolerance: float) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Choice:
-    name: str
+    label: str
     scores: np.ndarray  # [..., n], of which the largest win
     indices: np.ndarray  # [..., k]
     is_sorted: bool
+    pin: Callable[[np.ndarray], np.ndarray]  # writes such indices as the node does
 
     @property
     def ranking(self) -> np.ndarray:
@@ -48,8 +47,10 @@ class Choice:
 
     def fault(self, tolerance: float) -> str | None:
         """Why `indices` are not the best ones, even allowing for near ties."""
+        if ((self.indices < 0) | (self.indices >= self.scores.shape[-1])).any():
+            return f"{self.label} chose an index that is out of range"
         if (np.diff(np.sort(self.indices), axis=-1) == 0).any():
-            return f"{self.name} chose an index twice"
+            return f"{self.label} chose an index twice"
         chosen = self.scores_of(self.indices)
         chosen = chosen if self.is_sorted else -np.sort(-chosen)
         best = -np.sort(-self.scores)[..., : chosen.shape[-1]]
@@ -59,14 +60,15 @@ class Choice:
             return None
         place = tuple(map(int, np.argwhere(~is_tied)[0]))
         return (
-            f"{self.name} chose the score {chosen[place]:.6g} at {list(place)}, which is no tie with {best[place]:.6g}"
+            f"{self.label} chose the score {chosen[place]:.6g} at {list(place)}, which is no tie with {best[place]:.6g}"
         )
 
 
 class Threshold(NamedTuple):
     """A comparison of two floats."""
 
-    name: str
+    label: str
+    pin_name: str
     direction: int  # 1 if a larger `left` makes it true, and otherwise -1
     is_sigmoid: bool  # whether it compares a Sigmoid's result
     left: np.ndarray
@@ -94,83 +96,60 @@ class Threshold(NamedTuple):
         return (self.left != self.right) * np.float32(_THRESHOLD_NOISE * tolerance * size)
 
 
+def roi_pin(rois: np.ndarray, tolerance: float) -> np.ndarray:
+    """Another run's RoIs, and how near the reference's own must be to give way to them."""
+    corners = np.nan_to_num(rois[..., -4:].astype(np.float32), posinf=0, neginf=0)
+    sides = np.abs(corners[..., 2:] - corners[..., :2]).max(-1, keepdims=True)
+    margins = np.zeros(rois.shape, np.float32)  # the image's index has none
+    margins[..., -4:] = tolerance * (sides + _SCORE_ROUNDING * np.abs(corners).max(initial=0))
+    return np.stack([rois.astype(np.float32), margins])
+
+
 class Result(NamedTuple):
+    """All but `outputs` and `quantizer` go by the names of the decisions' tensors."""
+
     outputs: dict[str, np.ndarray]
-    choices: list[Choice]
-    thresholds: Mapping[str, Threshold]  # by the tensor that each gives
+    decisions: Arrays
+    choices: Mapping[str, Choice]
+    thresholds: Mapping[str, Threshold]
+    rois: list[str]
     quantizer: str | None  # the first such node
 
-    @property
-    def rankings(self) -> Pins:
-        return dict(enumerate(choice.indices for choice in self.choices))
+    def decisions_in(self, tensors: Arrays) -> Arrays:
+        """Another run's decisions, from those of its tensors that have their names, or are copies of them here."""
+        found = {}
+        for name, own in self.decisions.items():
+            copies = (
+                output for output, array in self.outputs.items() if np.array_equal(array.squeeze(), own.squeeze())
+            )
+            if (theirs := tensors.get(name, tensors.get(next(copies, name)))) is not None:
+                found[name] = (theirs.reshape(own.shape) if theirs.size == own.size else theirs).astype(own.dtype)
+        return found
 
-    def threshold_pins(self, decided: Arrays, tolerance: float) -> Pins:
-        return {name: item.pin(decided[name], tolerance) for name, item in self.thresholds.items() if name in decided}
+    def choice_pins(self, decisions: Arrays, tolerance: float) -> Pins:
+        rois = {name: roi_pin(decisions[name], tolerance) for name in self.rois if name in decisions}
+        return {name: decisions[name] for name in self.choices if name in decisions} | rois
 
-    def pins_for(self, rankings: Pins, decided: Arrays, tolerance: float) -> Iterator[Pins]:
-        """To repeat another run. The rankings come alone first, since a bounds check must keep in step with a Floor."""
-        if rankings:
-            yield rankings
-        if thresholds := self.threshold_pins(decided, tolerance):
-            yield {**rankings, **thresholds}
+    def threshold_pins(self, decisions: Arrays, tolerance: float) -> Pins:
+        known = ((item, decisions[name]) for name, item in self.thresholds.items() if name in decisions)
+        return {item.pin_name: item.pin(decided, tolerance) for item, decided in known}
+
+    def pins_for(self, tensors: Arrays, tolerance: float) -> Iterator[Pins]:
+        """To repeat another run. The choices come alone first, since a bounds check must keep in step with a Floor."""
+        decisions = self.decisions_in(tensors)
+        if choices := self.choice_pins(decisions, tolerance):
+            yield choices
+        if thresholds := self.threshold_pins(decisions, tolerance):
+            yield {**choices, **thresholds}
+
+    def faults(self, tolerance: float) -> Iterator[tuple[str, str]]:
+        """Each choice that is no near tie, with the reason."""
+        return ((name, fault) for name, choice in self.choices.items() if (fault := choice.fault(tolerance)))
 
     def flipped(self, other: "Result") -> list[str]:
         """The thresholds that decided otherwise in another run of the same model."""
         pairs = zip(self.thresholds.values(), other.thresholds.values(), strict=True)
-        return [ours.name for ours, theirs in pairs if not np.array_equal(ours.decided, theirs.decided)]
+        return [ours.label for ours, theirs in pairs if not np.array_equal(ours.decided, theirs.decided)]
 
 
-Rerun = Callable[[Pins], Result]  # runs the reference on the same inputs, with these choices
-
-
-class Chooser:
-    """Gives one node of the main graph an input that overrules it, and outputs that show what it did."""
-
-    def __init__(self, node: ir.Node, number: int) -> None:
-        self.is_top_k = node.op_type == "TopK"
-        self._label = f"{node.op_type} {name_of(node)!r}"
-        self._axis = node.attributes.get_int("axis", -1 if self.is_top_k else 0)
-        self._keeps_axis = node.attributes.get_int("keepdims", 1)
-        self._sign = 1 if node.op_type != "ArgMin" and node.attributes.get_int("largest") != 0 else -1
-        self._is_sorted = bool(node.attributes.get_int("sorted", 1))
-        self._pin, *self._shown = (f"deformkit.choice{number}.{part}" for part in ("pin", "scores", "indices"))
-
-        graph, scores, nodes = node.graph, node.inputs[0], Nodes()
-        assert graph is not None
-        graph.inputs.append(pin := ir.val(self._pin, INT64))
-        *_, own = nodes.tape.op_multi_out(node.op_type, node.inputs, node.attributes, num_outputs=len(node.outputs))
-        # Not Where, which older onnxruntimes lack for int64: a pin of -1 leaves the node's own choice.
-        is_free = nodes.op("Cast", nodes.op("Less", pin, np.int64(0)), to=INT64)
-        indices = nodes.op("Add", pin, nodes.op("Mul", is_free, nodes.op("Add", own, np.int64(1))))
-        results = [nodes.op("GatherElements", scores, indices, axis=self._axis)] if self.is_top_k else []
-        for name, value, dtype in zip(self._shown, (scores, indices), (FLOAT, INT64), strict=True):
-            graph.outputs.append(show(nodes, value, name, dtype))
-        ir.convenience.replace_nodes_and_values(graph, node, [node], nodes.nodes, node.outputs, [*results, indices])
-
-    def feed(self, indices: np.ndarray | None) -> Arrays:
-        if indices is None:
-            return {self._pin: np.array(-1, np.int64)}
-        stored = np.moveaxis(indices, -1, self._axis) if self._keeps_axis else indices[..., 0]
-        return {self._pin: stored.astype(np.int64, order="C")}
-
-    def as_pin(self, chosen: np.ndarray) -> np.ndarray:
-        """From the indices as the node gives them."""
-        return np.moveaxis(chosen, self._axis, -1) if self._keeps_axis else chosen[..., None]
-
-    def take(self, outputs: dict[str, np.ndarray]) -> Choice:
-        scores, indices = map(outputs.pop, self._shown)
-        scores = self._sign * np.moveaxis(scores, self._axis, -1)
-        return Choice(self._label, scores, self.as_pin(indices), self._is_sorted)
-
-
-def show(nodes: Nodes, value: ir.Value | None, name: str, dtype: ir.DataType) -> ir.Value:
-    shown = nodes.op("Cast", value, to=dtype)
-    shown.name, shown.dtype = name, dtype
-    return shown
-
-
-def choosing_nodes(model: ir.Model) -> list[ir.Node]:
-    nodes = [node for node in model.graph if op_of(node) in ("TopK", "ArgMax", "ArgMin", "NonMaxSuppression")]
-    # A TopK whose values alone are used gives nearly the same result whichever way a tie goes.
-    nodes = [node for node in nodes if node.outputs[-1].uses() or node.outputs[-1].is_graph_output()]
-    return nodes if model.opset_imports.get("", 0) >= 11 else []
+Rerun = Callable[[Pins], Result]  # runs the reference on the same inputs

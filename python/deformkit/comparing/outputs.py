@@ -7,7 +7,7 @@ from itertools import islice
 from deformkit.comparing.choices import Pins, Rerun, Result
 from deformkit.comparing.compare import Outcome, Status
 from deformkit.comparing.slack import Slack, measure_slack, summary
-from deformkit.comparing.ties import guess_choices, thresholds_shown
+from deformkit.comparing.ties import guess_choices
 from deformkit.core.errors import InputError
 from deformkit.runtimes.base import Arrays
 
@@ -19,33 +19,32 @@ def compare_runs(actual: Result, run: Rerun, own: Result | None, tolerance: floa
     """`run` runs the reference, and `own` is what it gives without pins, if that is known already."""
     strict = Slack(tolerance, tolerance)
     if own is None and actual.choices:  # one run is usually enough, if it is the one on the same choices
-        for result in _runs([[actual.rankings]], run):
+        for result in _runs([[actual.choice_pins(actual.decisions, tolerance)]], run):
             outcomes = _compare_all(actual.outputs, result, strict)
-            if _agree(outcomes) and not _fault(result, tolerance):
-                return _noted(outcomes, Status.PASSED, _SETTLED) if _fault(result, 0) else outcomes
+            if _agree(outcomes) and not any(result.faults(tolerance)):
+                return _noted(outcomes, Status.PASSED, _SETTLED) if any(result.faults(0)) else outcomes
     own = own or run({})
     if _agree(outcomes := _compare_all(actual.outputs, own, strict)):
         return outcomes
     slack = measure_slack(run, own, tolerance)
-    rankings = actual.rankings if len(actual.choices) == len(own.choices) else {}
-    decided = {name: threshold.decided for name, threshold in actual.thresholds.items()}
-    return _settle(actual.outputs, run, own, slack, [own.pins_for(rankings, decided, slack.tie_tolerance)], None)
+    guesses = own.pins_for({**actual.outputs, **actual.decisions}, slack.tie_tolerance)
+    return _settle(actual.outputs, run, own, slack, [guesses], None)
 
 
 def compare_engine(
-    actual: Arrays, run: Rerun, own: Result, tolerance: float, hints: Iterable[tuple[Pins, Arrays]] | None
+    actual: Arrays, run: Rerun, own: Result, tolerance: float, hints: Iterable[Arrays] | None
 ) -> Outcomes:
-    """An engine shows only its outputs. `hints` are further guesses at its rankings and at its thresholds' results.
+    """An engine shows only its outputs. `hints` are the tensors of other runs that may have decided as it did.
 
     Without them the search, which can take dozens of runs, ends at its first guess.
     """
     if _agree(outcomes := _compare_all(actual, own, Slack(tolerance, tolerance))):
         return outcomes
-    slack = measure_slack(run, own, tolerance, own.thresholds.keys() - thresholds_shown(actual, own).keys())
+    slack = measure_slack(run, own, tolerance, own.thresholds.keys() - own.decisions_in(actual).keys())
     guesses = guess_choices(actual, run, own, slack.tie_tolerance)
     if hints is None:
         return _settle(actual, run, own, slack, [islice(guesses, 1)], "near ties were not searched in full")
-    hinted = (pins for hint in hints for pins in own.pins_for(*hint, slack.tie_tolerance))
+    hinted = (pins for hint in hints for pins in own.pins_for(hint, slack.tie_tolerance))
     return _settle(actual, run, own, slack, [guesses, hinted], "near ties do not explain it")
 
 
@@ -54,11 +53,11 @@ def _settle(
 ) -> Outcomes:
     """`note` goes with a failure. It is None if the guess is certain, and then the fault of a choice is the note."""
     best = _compare_all(actual, own, slack)
-    if _agree(best) or not (own.choices or own.thresholds):
+    if _agree(best) or not own.decisions:
         return best
     for result in _runs(guesses, run):
-        if fault := _fault(result, slack.tie_tolerance):
-            note = note or fault
+        if fault := next(result.faults(slack.tie_tolerance), None):
+            note = note or fault[1]
             continue
         outcomes, flipped = _compare_all(actual, result, slack), result.flipped(own)
         if _agree(outcomes):
@@ -74,10 +73,6 @@ def _runs(guesses: list[Iterable[Pins]], run: Rerun) -> Iterator[Result]:
             for pins in series:
                 with suppress(InputError):
                     yield run(pins)
-
-
-def _fault(result: Result, tolerance: float) -> str | None:
-    return next(filter(None, (choice.fault(tolerance) for choice in result.choices)), None)
 
 
 def _compare_all(outputs: Arrays, expected: Result, slack: Slack) -> Outcomes:

@@ -4,6 +4,7 @@ Standard operators run in fp32, because onnxruntime has few CPU kernels for fp16
 is rounded to its own type, as on a GPU, so that an overflow or a loss of accuracy shows.
 """
 
+from collections.abc import Iterable
 from functools import cached_property
 from typing import NamedTuple
 
@@ -12,9 +13,8 @@ import onnx_ir as ir
 import onnxruntime as ort
 from onnx_ir.passes.common import RemoveUnusedFunctionsPass
 
-from deformkit.comparing.choices import Chooser, Pins, Result, choosing_nodes
-from deformkit.comparing.suppression import Suppressor
-from deformkit.comparing.thresholds import ThresholdControls
+from deformkit.comparing.choices import Pins, Result
+from deformkit.comparing.controls import Controls
 from deformkit.data.roles import BATCH_AXES
 from deformkit.graph.editing import Nodes, fix_names
 from deformkit.graph.model_file import CustomNode, ModelFile
@@ -62,41 +62,28 @@ def _run(session: ort.InferenceSession, feed: Arrays) -> dict[str, np.ndarray]:
 
 
 class _Reference:
+    """`shows` names tensors to count among the decisions, because they decide in the model that this one came from."""
+
     _session: ort.InferenceSession
 
-    def __init__(self, source: ModelFile, rounded: bool = False) -> None:
+    def __init__(self, source: ModelFile, rounded: bool = False, shows: Iterable[str] = ()) -> None:
         self._source = source.copy()
         model = self._source.model
         results = [value for node in model.graph.all_nodes() for value in node.outputs] if rounded else []
         halves = {value: value.dtype for value in results if isinstance(value.type, ir.TensorType)}
         widen(model)
-        self._thresholds = ThresholdControls(self._source)
         for value, dtype in halves.items():
             if dtype in HALF_TYPES:
                 casts = Nodes()
                 casts.replace(value, casts.cast(casts.cast(value, dtype), FLOAT))
-        self._choosers: list[Chooser | Suppressor] = [
-            (Suppressor if node.op_type == "NonMaxSuppression" else Chooser)(node, number)
-            for number, node in enumerate(choosing_nodes(model))
-        ]
+        self._controls = Controls(model, shows)
         fix_names(model)
 
     def evaluate(self, feed: Arrays, pins: Pins | None = None) -> Result:
         return self._evaluate(self._session, feed, pins)
 
     def _evaluate(self, session: ort.InferenceSession, feed: Arrays, pins: Pins | None) -> Result:
-        pinned = {**feed, **self._thresholds.feed(pins or {})}
-        for number, chooser in enumerate(self._choosers):
-            pinned |= chooser.feed((pins or {}).get(number))
-        outputs = _run(session, pinned)
-        choices = [chooser.take(outputs) for chooser in self._choosers]
-        return Result(outputs, choices, self._thresholds.take(outputs), self._thresholds.quantizer)
-
-    def as_pins(self, chosen: list[np.ndarray]) -> Pins:
-        """From the indices that each of the `choosing_nodes` gave in a run of this model, or of a conversion of it."""
-        if len(chosen) != len(self._choosers):
-            return {}
-        return {number: self._choosers[number].as_pin(indices) for number, indices in enumerate(chosen)}
+        return self._controls.result(_run(session, {**feed, **self._controls.feed(pins or {})}))
 
 
 def _restore_types(custom: CustomNode) -> None:
@@ -105,17 +92,17 @@ def _restore_types(custom: CustomNode) -> None:
     for index, (value, dtype) in enumerate(zip(inputs_of(node), custom.dtypes, strict=True)):
         node.replace_input_with(index, casts.cast(value, dtype))
     node.prepend(casts.nodes)
-    if (dtype := custom.dtypes[0]) != FLOAT:
+    if custom.output_dtype in HALF_TYPES:
         output, back = node.outputs[0], Nodes()
         back.replace(output, back.op("Cast", output, to=FLOAT))
-        output.type = ir.TensorType(dtype)
+        output.type = ir.TensorType(custom.output_dtype)
 
 
 class Kernels(_Reference):
     """Runs a model on the CPU kernels, each in the types that the file gives its node."""
 
-    def __init__(self, source: ModelFile, rounded: bool = False) -> None:
-        super().__init__(source, rounded)
+    def __init__(self, source: ModelFile, rounded: bool = False, shows: Iterable[str] = ()) -> None:
+        super().__init__(source, rounded, shows)
         self._nodes = source.custom_nodes
         for custom in self._source.custom_nodes:
             _restore_types(custom)
@@ -149,7 +136,7 @@ class Kernels(_Reference):
             ranks = [*(len(entry.axes) for entry in operator.inputs[: len(own) - 1]), len(operator.output_factors)]
             arrays = [tap.take(result.outputs, rank) for tap, rank in zip(own, ranks, strict=True)]
             if arrays[-1] is not None:
-                dtypes = (*custom.dtypes, custom.dtypes[0])
+                dtypes = (*custom.dtypes, custom.output_dtype)
                 *inputs, output = (np.asarray(a, t.numpy()) for a, t in zip(arrays, dtypes, strict=True))
                 runs.append(NodeRun(custom, inputs, output))
         return result, runs
@@ -194,7 +181,8 @@ def node_model(custom: CustomNode, arrays: list[np.ndarray], model: ir.Model) ->
     """One node of `model` with its body, for these inputs, and the same inputs by name."""
     feed = {entry.name: array for entry, array in zip(custom.kernel.operator.inputs, arrays, strict=False)}
     inputs = [ir.val(name, ir.DataType.from_numpy(array.dtype), ir.Shape(array.shape)) for name, array in feed.items()]
-    original, outputs = custom.node, [ir.val("output", inputs[0].dtype)]
+    is_exact = custom.output_dtype.is_integer()
+    original, outputs = custom.node, [ir.val("output", custom.output_dtype if is_exact else inputs[0].dtype)]
     attributes = original.attributes.values()
     node = ir.Node(*original.op_identifier()[:2], inputs, attributes, overload=original.overload, outputs=outputs)
     node.name = original.name

@@ -12,7 +12,7 @@ import numpy as np
 
 from deformkit.comparing.choices import Rerun, Result, margin_of
 from deformkit.comparing.compare import Outcome, Status, compare
-from deformkit.comparing.thresholds import QUANTIZERS
+from deformkit.comparing.controls import QUANTIZERS
 from deformkit.core.errors import InputError
 
 _QUANTIZER_NOISE = 1 / 16  # of the tolerance, which is about what rounding does to a tensor
@@ -48,19 +48,19 @@ class Slack:
 
 
 def measure_slack(run: Rerun, own: Result, tolerance: float, thresholds: Iterable[str] = ()) -> Slack:
-    """Runs the reference twice more, on `own`'s rankings, with its quantizers and `thresholds` nudged up and down."""
+    """Runs the reference twice more, on `own`'s choices, with its quantizers and `thresholds` nudged up and down."""
     slack, causes = Slack(tolerance, tolerance), [own.quantizer] if own.quantizer else []
-    noise: dict[int | str, np.ndarray] = {QUANTIZERS: np.array(_QUANTIZER_NOISE * tolerance)} if own.quantizer else {}
-    noise.update({name: own.thresholds[name].noise(tolerance) for name in thresholds})
+    noise = {item.pin_name: item.noise(tolerance) for item in map(own.thresholds.__getitem__, thresholds)}
+    noise |= {QUANTIZERS: np.array(_QUANTIZER_NOISE * tolerance)} if own.quantizer else {}
     for sign in (1, -1) if noise and tolerance else ():
         with suppress(InputError):  # a flip may change a shape that another pin relies on
-            nudged = run({**own.rankings, **{key: sign * value for key, value in noise.items()}})
+            nudged = run({**own.choice_pins(own.decisions, 0), **{key: sign * value for key, value in noise.items()}})
             causes += nudged.flipped(own)
             for name, array in own.outputs.items():
                 outcome, before = compare(nudged.outputs[name], array, tolerance), slack.moved.get(name, 0)
                 if outcome.relative_error and (np.isfinite(outcome.excess) or array.dtype.kind in "biu"):
                     slack.moved[name] = np.maximum(before, _distances(outcome))
-            for theirs, ours in zip(nudged.choices, own.choices, strict=True):
+            for theirs, ours in zip(nudged.choices.values(), own.choices.values(), strict=True):
                 if own.quantizer and theirs.scores.shape == ours.scores.shape:
                     changes = np.nan_to_num(np.abs(theirs.scores - ours.scores), posinf=0)
                     share = changes.max(initial=0) / (margin_of(ours.scores.ravel(), 1).item() or 1)

@@ -16,10 +16,10 @@ def by_name(source: ModelFile) -> dict[str, ir.Value]:
 
 
 def tapped(source: ModelFile, names: Iterable[str]) -> ModelFile:
-    """The same model, with these tensors as further outputs."""
+    """The same model, with those of these tensors that it has as further outputs."""
     copy = source.copy()
     values, outputs = by_name(copy), copy.model.graph.outputs
-    outputs.extend([values[name] for name in dict.fromkeys(names) if not values[name].is_graph_output()])
+    outputs.extend([value for value in map(values.get, dict.fromkeys(names)) if value and not value.is_graph_output()])
     return copy
 
 

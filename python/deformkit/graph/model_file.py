@@ -26,6 +26,7 @@ class CustomNode:
     node: ir.Node
     kernel: Kernel
     dtypes: tuple[ir.DataType, ...]  # of the inputs
+    output_dtype: ir.DataType
 
     @property
     def label(self) -> str:
@@ -140,7 +141,7 @@ def _validate(model: ir.Model, node: ir.Node) -> CustomNode:
         node.outputs[0].dtype = dtype
     except InputError as error:
         raise InputError(f"Node {node_label(node)}: {error}. {FIX_NODE}") from None
-    return CustomNode(node, kernel, tuple(ir.DataType(spec.dtype) for spec in specs))
+    return CustomNode(node, kernel, tuple(ir.DataType(spec.dtype) for spec in specs), dtype)
 
 
 def _spec(value: ir.Value, axes: tuple[str, ...]) -> TensorSpec:
