@@ -37,6 +37,8 @@ class Report:
     left_alone: list[Site] = field(default_factory=list)
     # Export only: the input shapes at which the file agreed with torch.
     verified: list[dict[str, tuple[int, ...]]] = field(default_factory=list)
+    fused: int = 0  # how many nodes the ONNX passes made of what was not replaced
+    passes: list[str] = field(default_factory=list)  # what they did, in words
     exporter: str = ""  # "dynamo" or "torchscript"
     dynamo_failure: str = ""  # if that is why the TorchScript exporter was used
 
@@ -47,9 +49,11 @@ class Report:
         return asdict(self)
 
     def __str__(self) -> str:
-        lines = summarise([*self.replaced, *self.left_alone]) or ["Found none of upstream's operators to replace"]
+        lines = summarise([*self.replaced, *self.left_alone])
+        lines = lines or ([] if self.fused else ["Found none of upstream's operators to replace"])
         if self.exporter:
             lines += [*self.dynamo_failure.splitlines(), f"Traced with the {self.exporter} exporter"]
+        lines += [f"In the ONNX graph, {line}" for line in self.passes]
         if self.verified:
             listed = [", ".join(f"{name} {list(shape)}" for name, shape in item.items()) for item in self.verified]
             others = f", and on {len(listed) - _SHOWN} more" if listed[_SHOWN:] else ""

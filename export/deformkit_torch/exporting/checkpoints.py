@@ -4,6 +4,7 @@ import re
 import shlex
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from textwrap import shorten
 from typing import Any
 from zipfile import is_zipfile
 
@@ -64,8 +65,26 @@ def _state_dicts(state: Mapping[Any, Any], key: str = "") -> Iterator[tuple[str,
             yield from _state_dicts(value, f"{key}.{name}" if key else str(name))
 
 
-def load_weights(model: nn.Module, path: Path, key: str | None = None, usual_key: str | None = None) -> None:
+def _holder(model: nn.Module, into: str | None, states: Mapping[str, Mapping[Any, Any]]) -> nn.Module:
+    """The module that the weights are for. Unless `into` names it, it has all of the model's parameters."""
+    modules = dict(model.named_modules(remove_duplicate=False))
+    if into is not None:
+        if into not in modules:
+            children = ", ".join(name for name, _ in model.named_children()) or "none"
+            raise InputError(f"The model has no module {into!r} for --checkpoint-into. Those at its top are {children}")
+        return modules[into]
+    stored = {_WRAPPER_PREFIXES.sub("", str(name)) for state in states.values() for name in state}
+    count = len(list(model.parameters()))
+    whole = [module for module in modules.values() if len(list(module.parameters())) == count]
+    return max(whole, key=lambda module: len(stored & module.state_dict().keys()))
+
+
+def load_weights(
+    model: nn.Module, path: Path, key: str | None = None, usual_key: str | None = None, into: str | None = None
+) -> None:
     """`key` says which weights, if the file holds several sets that fit the model. `usual_key` is its default."""
+    states = dict(_state_dicts(_read_checkpoint(path)))
+    model = _holder(model, into, states)
     expected = model.state_dict()
 
     def current_name(stored: str) -> str:
@@ -75,8 +94,7 @@ def load_weights(model: nn.Module, path: Path, key: str | None = None, usual_key
         return next((name for name in candidates if name in expected), stored)
 
     found = {
-        place: {current_name(str(name)): value for name, value in state.items()}
-        for place, state in _state_dicts(_read_checkpoint(path))
+        place: {current_name(str(name)): value for name, value in state.items()} for place, state in states.items()
     }
     # Averaged weights may lack the buffers, so they count as a choice even with a fraction of the names.
     shared = {place: len(state.keys() & expected.keys()) for place, state in found.items()}
@@ -96,7 +114,8 @@ def load_weights(model: nn.Module, path: Path, key: str | None = None, usual_key
     try:
         model.load_state_dict(weights)
     except RuntimeError as error:
+        faults = "\n  ".join(shorten(line, 200) for line in str(error).splitlines()[1:5])
         raise InputError(
             f"The checkpoint {path} does not fit the model. Build the model with the options that it was trained "
-            f"with.\n{error}"
+            f"with, or name the part that it is for with --checkpoint-into.\n  {faults}"
         ) from None

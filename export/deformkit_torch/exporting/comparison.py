@@ -136,24 +136,25 @@ class Comparison:
 
     def resized_example(self, shapes: Shapes) -> Call:
         positions, by_position = count(), {self.positions[name]: shape for name, shape in shapes.items()}
-        return self.example.map(lambda tensor: _resized(tensor, by_position.get(next(positions), ())))
-
-    def ranges(self, bounds: Bounds, multiples: Mapping[str, Shape]) -> Profile:
-        """Where no bound was given, a dynamic axis runs from half of the example's extent to twice that."""
-        profile = {}
-        for name, shape in self.shapes(self.example).items():
-            axes = []
-            for axis, (extent, declared) in enumerate(zip(shape, self.inputs[name].shape or shape, strict=True)):
-                low, high = bounds.get((name, axis), (None, None))
-                low, high = low or (extent + 1) // 2, high or 2 * extent
-                factor = multiples[name][axis] if name in multiples else 1
-                ends = -(-low // factor) * factor, high // factor * factor
-                axes.append((extent,) * 3 if isinstance(declared, int) or not extent else (ends[0], extent, ends[1]))
-            profile[name] = ShapeRange(*(tuple(extents[point] for extents in axes) for point in range(3)))
-        return profile
+        return self.example.map(lambda tensor: resized(tensor, by_position.get(next(positions), ())))
 
 
-def _resized(tensor: Tensor, shape: Shape) -> Tensor:
+def ranges(inputs: Mapping[str, ir.Value], example: Shapes, bounds: Bounds, multiples: Mapping[str, Shape]) -> Profile:
+    """Where no bound was given, a dynamic axis runs from half of the example's extent to twice that."""
+    profile = {}
+    for name, shape in example.items():
+        axes = []
+        for axis, (extent, declared) in enumerate(zip(shape, inputs[name].shape or shape, strict=True)):
+            low, high = bounds.get((name, axis), (None, None))
+            low, high = low or (extent + 1) // 2, high or 2 * extent
+            factor = multiples[name][axis] if name in multiples else 1
+            ends = -(-low // factor) * factor, high // factor * factor
+            axes.append((extent,) * 3 if isinstance(declared, int) or not extent else (ends[0], extent, ends[1]))
+        profile[name] = ShapeRange(*(tuple(extents[point] for extents in axes) for point in range(3)))
+    return profile
+
+
+def resized(tensor: Tensor, shape: Shape) -> Tensor:
     """Made of the tensor's own slices, so that masks and indices stay valid."""
     for axis, (extent, wanted) in enumerate(zip(tensor.shape, shape, strict=False)):
         if extent != wanted:

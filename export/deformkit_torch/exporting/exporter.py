@@ -32,6 +32,7 @@ class StatedRange(NamedTuple):
 
     profile: Profile
     call_at: Callable[[dict[str, Shape]], Call]
+    further: Sequence[Callable[[], Call]] = ()  # other inputs to compare on
 
 
 def export(
@@ -45,17 +46,20 @@ def export(
 ) -> Report:
     """Exports `model`, in eval mode, to a file that stock onnxruntime runs and that `deformkit build` takes.
 
-    Upstream's operators become deformkit's nodes, as the returned report tells, and the model is left as it was. The
-    file is then compared with torch on `args`, and across the range of its dynamic axes. `verify` may give the
-    arguments of one run to make in place of those, in the form of `args`, or be False. `multiple_of`, such as
-    {"x": "1x1x8x8"}, limits an input's extents to multiples, and deformkit refuses others when it runs the file.
+    Upstream's operators become deformkit's nodes, in torch or else by the ONNX passes, as the returned report tells.
+    The model is left as it was. The file is then compared with torch on `args`, and across the range of its dynamic
+    axes. `verify` may give the arguments of one run to make in place of those, in the form of `args`, or be False.
+    `multiple_of`, such as {"x": "1x1x8x8"}, limits an input's extents to multiples, and deformkit refuses others when
+    it runs the file.
 
     The options are those of `torch.onnx.export`. The weights go into the file unless they are too large for it, or
     `external_data=True` asks for a `.data` file beside it. A failure leaves an earlier file at `path` as it was.
     """
     # Imported here, since running a model needs none of ONNX's libraries.
     from deformkit.onnx_graph.bodies import MINIMUM_OPSET, attach_function_bodies
+    from deformkit_torch.exporting.comparison import ranges
     from deformkit_torch.exporting.conditions import traced_conditions
+    from deformkit_torch.exporting.fusing import fuse
     from deformkit_torch.exporting.verifier import Verifier
 
     options: dict[str, Any] = {"verbose": False, "opset_version": DEFAULT_OPSET}
@@ -76,8 +80,6 @@ def export(
             profile = {name: stated[name] for name in names if name in stated}
             notes = {MULTIPLES_KEY: multiples, METADATA_KEY: profile}
             program.model.metadata_props.update({key: json.dumps(note) for key, note in notes.items() if note})
-            for line in summarise(report.left_alone):
-                warnings.warn(f"{line}. The file holds its code as traced", LeftAloneWarning, stacklevel=2)
             # Only now, since the exporter's optimiser would inline them.
             attach_function_bodies(program.model)
             saving = {
@@ -85,6 +87,14 @@ def export(
                 "keep_initializers_as_inputs": options.get("keep_initializers_as_inputs", False),
             }
             program.save(draft, external_data=external_data, **(saving if program.exported_program else {}))
+            bounds = {axis: _bounds(dim) for axis, dim in requests.items()}
+            if saving["include_initializers"] and not saving["keep_initializers_as_inputs"]:
+                inputs = {str(value.name): value for value in program.model.graph.inputs}
+                shapes = _example_shapes(names, example)
+                fuse(draft, program.model, profile or ranges(inputs, shapes, bounds, multiples), report)
+            for line in summarise(report.left_alone) if report.fused < len(report.left_alone) else ():
+                kept = "" if report.fused else ". The file holds its code as traced"
+                warnings.warn(f"{line}{kept}", LeftAloneWarning, stacklevel=2)
             verifier = None
             if verify is not False and isinstance(model, nn.Module) and saving["include_initializers"]:
                 verifier = Verifier(draft, model, example, options.get("input_names", ()))
@@ -92,10 +102,11 @@ def export(
                 if not verifier.compare_example():
                     return report
                 if verify is True:
-                    profile = verifier.file.ranges({axis: _bounds(dim) for axis, dim in requests.items()}, multiples)
+                    profile = ranges(verifier.file.inputs, verifier.file.shapes(example), bounds, multiples)
                     verify = StatedRange(profile, verifier.file.resized_example)
                 if isinstance(verify, StatedRange):
                     verifier.compare_range(profile, multiples, traced_conditions(program), verify.call_at)
+                    verifier.compare_data(verify.further)
                 else:
                     verifier.compare_call(Call.of(model, verify))
         if verifier and report.replaced:
@@ -107,6 +118,12 @@ def _bounds(dim: Any) -> tuple[int | None, int | None]:
     """The min and max of a Dim, if it has them."""
     low, high = (getattr(dim, end, None) for end in ("min", "max"))
     return low if isinstance(low, int) else None, high if isinstance(high, int) else None
+
+
+def _example_shapes(names: Sequence[str], example: Call) -> dict[str, Shape]:
+    """Empty if the exporter has dropped or added inputs."""
+    shapes = [tuple(tensor.shape) for tensor in tensors_in(example)]
+    return dict(zip(names, shapes, strict=True)) if len(shapes) == len(names) else {}
 
 
 def _all_multiples(
@@ -124,6 +141,6 @@ def _all_multiples(
             own = multiples.setdefault(name, [1] * ranks[name])
             own[axis] = math.lcm(own[axis], factor)
     result = {name: tuple(factors) for name, factors in multiples.items()}
-    if len(tensors := tensors_in(example)) == len(ranks):
-        require_multiples({name: tuple(tensor.shape) for name, tensor in zip(ranks, tensors, strict=True)}, result)
+    if shapes := _example_shapes(list(ranks), example):
+        require_multiples(shapes, result)
     return result

@@ -22,17 +22,22 @@ from deformkit_torch.exporting.checkpoints import load_weights
 from deformkit_torch.exporting.failures import user_errors
 
 
-def load_model(source: str, checkpoint: PathLike | None = None, checkpoint_key: str | None = None) -> nn.Module:
+def load_model(
+    source: str,
+    checkpoint: PathLike | None = None,
+    checkpoint_key: str | None = None,
+    checkpoint_into: str | None = None,
+) -> nn.Module:
     """The model that `source` names, in eval mode and with the checkpoint's weights if there is one.
 
     `source` is MODULE:FACTORY or FILE.py:FACTORY, where FACTORY takes no arguments, or hf:NAME_OR_DIR.
     """
-    if checkpoint is None and checkpoint_key is not None:
-        raise InputError("--checkpoint-key chooses among the weights in a file. Name that file with --checkpoint")
+    if checkpoint is None and (checkpoint_key, checkpoint_into) != (None, None):
+        raise InputError("--checkpoint-key and --checkpoint-into are about a file. Name that file with --checkpoint")
     with progress.step("Loading the model"):
         model = _from_transformers(source.removeprefix("hf:")) if source.startswith("hf:") else _from_factory(source)
         if checkpoint is not None:
-            load_weights(model, Path(checkpoint), checkpoint_key)
+            load_weights(model, Path(checkpoint), checkpoint_key, into=checkpoint_into)
     model.eval()  # mmdetection's backbones return None from it.
     return model
 
@@ -45,9 +50,10 @@ def _from_transformers(name: str) -> nn.Module:
     try:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         architectures = config.architectures
-        # With dynamic sizes, torch's exporter fails on Swin's call of scaled_dot_product_attention.
-        has_swin = any("swin" in getattr(part, "model_type", "") for part in (config, *vars(config).values()))
-        options: dict[str, Any] = {"dtype": torch.float32} | ({"attn_implementation": "eager"} if has_swin else {})
+        # torch's exporters fail on these models' calls of scaled_dot_product_attention, on Swin's with dynamic sizes.
+        kinds = " ".join(str(getattr(part, "model_type", "")) for part in (config, *vars(config).values()))
+        is_eager = any(kind in kinds for kind in ("swin", "mask2former", "grounding-dino"))
+        options: dict[str, Any] = {"dtype": torch.float32} | ({"attn_implementation": "eager"} if is_eager else {})
         model_class = getattr(transformers, architectures[0]) if architectures else transformers.AutoModel
         model, report = model_class.from_pretrained(
             name, output_loading_info=True, trust_remote_code=False, weights_only=True, **options

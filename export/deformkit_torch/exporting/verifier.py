@@ -78,6 +78,14 @@ class Verifier:
             raise self._range_error(sizes.limits())
         self._warn_unvaried(sizes.unvaried())
 
+    def compare_data(self, calls: Sequence[Callable[[], Call]]) -> None:
+        for make_call in calls:
+            self.model_error = None
+            if (agrees := self._agrees(make_call)) is None:
+                _warn(f"was not compared on one of the inputs, which the model refused: {self.model_error}")
+            elif not agrees:
+                raise self._range_error(None)
+
     def _agrees(self, make_call: Callable[[], Call]) -> bool | None:
         """None if the model refuses the call."""
         try:
@@ -92,7 +100,7 @@ class Verifier:
             mismatch = self.file.mismatch(call, expected)
         if mismatch:
             self.mismatches.append(f"{format_shapes(shapes)}: {mismatch}")
-        else:
+        elif shapes not in self.verified:
             self.verified.append(shapes)
         return not mismatch
 

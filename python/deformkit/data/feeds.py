@@ -40,6 +40,13 @@ def load_feeds(inputs: Inputs, source: ModelFile, profiles: Sequence[Profile]) -
     return [arrays | {name: found[run % len(found)] for name, found in batches.items()} for run in range(runs)]
 
 
+def stored_arrays(inputs: Inputs) -> dict[str, np.ndarray]:
+    """The arrays among `inputs` in their own types, for a model that has no ONNX graph to give it others."""
+    parts = (part for part in _parts(inputs) if isinstance(part, str | os.PathLike | Mapping))
+    found = [item for part in parts for item in (part if isinstance(part, Mapping) else _read_npz(part)).items()]
+    return {name: _as_array(name, item) for name, item in found}
+
+
 def input_files(inputs: Inputs) -> set[Path]:
     """Every file that `inputs` names, so that a command can refuse to write over one."""
     named = (part.files if isinstance(part, Images) else [part] for part in _parts(inputs))
@@ -104,12 +111,16 @@ def numeric_dtype(value: ir.Value) -> ir.DataType:
     return value.type.dtype
 
 
-@np.errstate(all="ignore")
-def _convert(name: str, item: Any, dtype: np.dtype) -> np.ndarray:
+def _as_array(name: str, item: Any) -> np.ndarray:
     try:
-        array = np.asarray(item)
+        return np.asarray(item)
     except (RuntimeError, TypeError, ValueError) as error:
         raise InputError(f"Input {name!r} must be something that numpy.asarray takes: {error}") from None
+
+
+@np.errstate(all="ignore")
+def _convert(name: str, item: Any, dtype: np.dtype) -> np.ndarray:
+    array = _as_array(name, item)
     bfloat16 = ir.DataType.BFLOAT16.numpy()
     if array.dtype == np.dtype("V2"):  # how numpy saves it
         array = array.view(bfloat16)

@@ -14,10 +14,10 @@ from deformkit.graph.weights import tensors
 _LARGEST_INLINE_WEIGHTS = 1 << 30  # half of what a protobuf holds, so that there is room for them in fp32
 
 
-def save(model: ir.Model, path: files.PathLike) -> None:
-    """Write one file, or put the weights in a second one if they are too large for that."""
+def save(model: ir.Model, path: files.PathLike, external: bool = False) -> None:
+    """Write one file, or put the weights in a second one if they are too large for that, or if `external`."""
     with files.replacing(path) as draft:
-        if sum(tensor.nbytes for tensor in tensors(model)) <= _LARGEST_INLINE_WEIGHTS:
+        if not external and sum(tensor.nbytes for tensor in tensors(model)) <= _LARGEST_INLINE_WEIGHTS:
             ir.save(ir.external_data.load_to_model(model), draft, format="protobuf")
         else:
             ir.save(model, draft, format="protobuf", external_data=files.weights_path(draft).name)
