@@ -141,14 +141,19 @@ def grounding_dino(small: bool) -> nn.Module:
     return Prompted(model)
 
 
-def edvr(small: bool) -> nn.Module:
-    """basicsr's EDVR-M, which enlarges the middle one of five frames four times."""
+def basicsr(architecture: str) -> Any:
+    """One module of basicsr.archs."""
     # These packages' __init__ files import all of basicsr, parts of which need OpenCV and an old torchvision.
     for package in ("basicsr", "basicsr.archs", "basicsr.utils"):
         if (spec := find_spec(package)) is None:
-            raise SystemExit("EDVR needs basicsr. Run: pip install --no-deps --no-build-isolation basicsr")
+            raise SystemExit("This needs basicsr. Run: pip install --no-deps --no-build-isolation basicsr")
         sys.modules[package] = module_from_spec(spec)
     vars(sys.modules["basicsr.utils"])["get_root_logger"] = import_module("basicsr.utils.logger").get_root_logger
     import_module("setuptools")  # which supplies distutils
+    return import_module(f"basicsr.archs.{architecture}")
+
+
+def edvr(small: bool) -> nn.Module:
+    """basicsr's EDVR-M, which enlarges the middle one of five frames four times."""
     sizes = {"num_feat": 16, "deformable_groups": 2, "num_extract_block": 1, "num_reconstruct_block": 1}
-    return seeded(partial(import_module("basicsr.archs.edvr_arch").EDVR, **(sizes if small else {})))
+    return seeded(partial(basicsr("edvr_arch").EDVR, **(sizes if small else {})))

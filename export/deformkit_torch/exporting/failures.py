@@ -1,9 +1,11 @@
 """Tells a failure of a model's code, or of an exporter, in a few lines."""
 
+import io
+import logging
 import re
 import traceback
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from textwrap import shorten
 
 import torch
@@ -54,6 +56,18 @@ def explained(error: BaseException) -> str:
         r"(?<!:)\n|\s*\[Caused by| \(unhinted|\. Failure message", _COLOUR.sub("", str(chain[-1])).strip()
     )[0]
     return f"{type(chain[-1]).__name__}: {shorten(cause, _LONGEST_CAUSE)}{pointing_at(lines)}"
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    """Nothing is logged or printed in the block."""
+    disabled = logging.root.manager.disable
+    logging.disable()
+    try:
+        with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(disabled)
 
 
 @contextmanager

@@ -5,6 +5,7 @@ alone, and a comparison on other data need not show that.
 """
 
 import dis
+import io
 import sys
 import traceback
 from collections import Counter
@@ -18,7 +19,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from deformkit_torch.common.calling import tensors_in
-from deformkit_torch.exporting.failures import ExporterFailed, Line, is_model_file, pointing_at
+from deformkit_torch.compat.rebinding import bound
+from deformkit_torch.exporting.failures import ExporterFailed, Line, is_model_file, pointing_at, silenced
 
 _CONVERSIONS = "__bool__ __int__ __float__ __index__ __array__ item tolist numpy is_nonzero equal allclose"
 _READS = {getattr(owner, name, None) for name in _CONVERSIONS.split() for owner in (Tensor, torch)}
@@ -105,10 +107,13 @@ def frozen_value(reads: Reads, model: nn.Module, trace: Callable[[], ir.Model]) 
     original = _structure(trace()) if pending else None
     for index, inverted in enumerate(pending):
         try:
-            with Reads(inverted).watching(model) as other:
+            # What that side logs is untrue. If it starts a debugger, that finds no input, and raises.
+            with Reads(inverted).watching(model) as other, silenced(), bound(vars(sys), "stdin", io.StringIO()):
                 is_harmless = index < _MOST_TRACES and _structure(trace()) == original
         except ExporterFailed as error:
             is_harmless = _is_refusal(error.__cause__)
+        except SystemExit:
+            is_harmless = True
         if not is_harmless:
             lines = [line for line, _ in inverted]
             return f"The model branches on data, and the file holds one side only{pointing_at(lines[-1:])}"

@@ -1,12 +1,10 @@
 """Traces a model with either of torch's ONNX exporters."""
 
 import inspect
-import io
-import logging
 import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext, redirect_stderr
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +16,7 @@ from deformkit.core.errors import DeformkitError, InputError
 from deformkit_torch.common.calling import Call, evaluating, is_eager, tensors_in
 from deformkit_torch.compat.rebinding import bound
 from deformkit_torch.exporting.dynamic_sizes import dynamic_sizes
-from deformkit_torch.exporting.failures import ExporterFailed, explained
+from deformkit_torch.exporting.failures import ExporterFailed, explained, silenced
 from deformkit_torch.ops.registration import in_deformkit_export
 
 if TYPE_CHECKING:
@@ -101,14 +99,9 @@ def _without_exporter_noise() -> Iterator[None]:
     if os.environ.get("TORCH_LOGS"):
         yield
         return
-    disabled = logging.root.manager.disable
-    logging.disable(logging.ERROR)
-    try:
-        with warnings.catch_warnings(record=True) as seen, redirect_stderr(io.StringIO()):
-            warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
-            yield
-    finally:
-        logging.disable(disabled)
+    with silenced(), warnings.catch_warnings(record=True) as seen:
+        warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
+        yield
     for item in seen:
         warnings.warn_explicit(item.message, item.category, item.filename, item.lineno)
 

@@ -1,5 +1,6 @@
 """Progress bars for long work. They show only inside `showing()`, and only on a terminal."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -18,7 +19,7 @@ def showing(visible: bool = True) -> Iterator[Progress]:
     if (bars := _bars.get()) is not None:
         yield bars
         return
-    console = Console(stderr=True)
+    console = Console(file=sys.stderr)  # which stays the same while a library is silenced
     columns = (TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn())
     is_hidden = not (visible and console.is_terminal)
     with Progress(*columns, console=console, transient=True, redirect_stdout=False, disable=is_hidden) as bars:
