@@ -41,6 +41,7 @@ class Report:
     passes: list[str] = field(default_factory=list)  # what they did, in words
     exporter: str = ""  # "dynamo" or "torchscript"
     dynamo_failure: str = ""  # if that is why the TorchScript exporter was used
+    notes: list[str] = field(default_factory=list)  # on a model that deformkit wrapped, such as what its input expects
 
     def add(self, site: Site) -> None:
         (self.replaced if site.op_type else self.left_alone).append(site)
@@ -59,7 +60,7 @@ class Report:
             others = f", and on {len(listed) - _SHOWN} more" if listed[_SHOWN:] else ""
             lines += [f"The file agrees with torch on {text}" for text in listed[:_SHOWN]]
             lines[-1] += others
-        return "\n".join(lines)
+        return "\n".join(lines + self.notes)
 
 
 def summarise(sites: list[Site]) -> list[str]:

@@ -48,6 +48,8 @@ class _SymbolicMode(TorchFunctionMode):
             return truth
         if func in _SYMBOLIC and any(isinstance(leaf, torch.SymInt) for leaf in tree_leaves((args, kwargs))):
             func = _SYMBOLIC[func]
+        elif func is torch.linspace and torch.jit.is_tracing() and args[2:] and isinstance(args[2], Tensor):
+            func = _symbolic_linspace  # The TorchScript exporter's gives NaN for a single step.
         return func(*args, **(kwargs or {}))
 
 

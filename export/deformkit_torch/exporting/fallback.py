@@ -26,12 +26,18 @@ def require_exporter(exporter: str | None) -> None:
 
 
 def export_with_either(
-    model: nn.Module, example: Call, path: files.PathLike, exporter: str | None, dynamic_axes: Any, **options: Any
+    model: nn.Module,
+    example: Call,
+    path: files.PathLike,
+    exporter: str | None,
+    dynamic_axes: Any,
+    tries_dynamo: bool = True,
+    **options: Any,
 ) -> Report:
     """`export`, for an example of named tensors. `exporter` forces one of the two."""
     require_exporter(exporter)
     failure = ""
-    if exporter != "torchscript":
+    if exporter == "dynamo" or (tries_dynamo and not exporter):
         try:
             return export(model, (), path, kwargs=example.kwargs, dynamic_shapes=dynamic_axes, **options)
         except ExporterFailed as error:

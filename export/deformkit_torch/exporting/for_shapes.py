@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from itertools import chain, repeat
 from typing import TYPE_CHECKING, Any
@@ -20,6 +21,8 @@ from deformkit_torch.exporting.failures import user_errors
 from deformkit_torch.exporting.fallback import export_with_either
 from deformkit_torch.exporting.loading import load_model
 from deformkit_torch.exporting.outputs import Outputs, parse_outputs, select_outputs
+from deformkit_torch.mmdetection.detector import Detector
+from deformkit_torch.mmdetection.verifying import compare_with_predict
 
 if TYPE_CHECKING:
     from deformkit.data.feeds import Inputs
@@ -70,6 +73,8 @@ def export_for_shapes(
     arrays, multiples = stored_arrays(inputs), as_multiples(multiple_of)
     given = fixed_profile({name: array.shape for name, array in arrays.items()}) | (as_profiles(shapes) or [{}])[0]
     profile = {name: given[name] for name in _argument_order(model, given)}
+    detector = model if isinstance(model, Detector) else None
+    multiples = detector.multiples(profile) | multiples if detector else multiples
     require_profile_multiples([profile], multiples)
     traced, dynamic_shapes = {}, {}
     for name, extents in profile.items():
@@ -95,9 +100,14 @@ def export_for_shapes(
             listed = ", ".join(f"{name} {list(shape)}" for name, shape in traced.items())
             with progress.step("Running the model"), user_errors(f"The model does not run on {listed}"):
                 names = list(example.run(model))
+                verdict = [compare_with_predict(detector, example.kwargs["input"])] if detector else []
         options = {"input_names": list(profile), "output_names": names, "multiple_of": multiples}
         stated = StatedRange(profile, call_at, further)
-        return export_with_either(model, example, path, exporter, dynamic_shapes, verify=stated, **options)
+        # mmdet's code is written for the TorchScript exporter. The other fails on it, or takes far longer.
+        report = export_with_either(
+            model, example, path, exporter, dynamic_shapes, not detector, verify=stated, **options
+        )
+    return replace(report, notes=verdict + detector.notes()) if detector else report
 
 
 def export_source(source: str, path: PathLike, shapes: ShapeRanges, checkpoint: PathLike | None = None) -> Report:

@@ -20,6 +20,7 @@ from deformkit.core.files import PathLike
 from deformkit_torch.compat.import_hooks import stand_in_extensions
 from deformkit_torch.exporting.checkpoints import load_weights
 from deformkit_torch.exporting.failures import user_errors
+from deformkit_torch.mmdetection.detector import build_detector
 
 
 def load_model(
@@ -30,11 +31,15 @@ def load_model(
 ) -> nn.Module:
     """The model that `source` names, in eval mode and with the checkpoint's weights if there is one.
 
-    `source` is MODULE:FACTORY or FILE.py:FACTORY, where FACTORY takes no arguments, or hf:NAME_OR_DIR.
+    `source` is MODULE:FACTORY or FILE.py:FACTORY, where FACTORY takes no arguments, hf:NAME_OR_DIR or mmdet:CONFIG.
     """
     if checkpoint is None and (checkpoint_key, checkpoint_into) != (None, None):
         raise InputError("--checkpoint-key and --checkpoint-into are about a file. Name that file with --checkpoint")
     with progress.step("Loading the model"):
+        if source.startswith("mmdet:"):
+            if checkpoint_into is not None:
+                raise InputError("An mmdet: model takes a checkpoint of the whole detector. Drop --checkpoint-into")
+            return _from_mmdet(source, checkpoint, checkpoint_key)
         model = _from_transformers(source.removeprefix("hf:")) if source.startswith("hf:") else _from_factory(source)
         if checkpoint is not None:
             load_weights(model, Path(checkpoint), checkpoint_key, into=checkpoint_into)
@@ -65,6 +70,15 @@ def _from_transformers(name: str) -> nn.Module:
     return model
 
 
+def _from_mmdet(source: str, checkpoint: PathLike | None, checkpoint_key: str | None) -> nn.Module:
+    with _importing_from(Path.cwd()), stand_in_extensions(), user_errors(f"{source} failed"):
+        model = build_detector(source.removeprefix("mmdet:"), is_random=checkpoint is None)
+    if checkpoint is not None:
+        # The weights that mmdet tests with. If there are averaged ones, mmengine puts those there.
+        load_weights(model.detector, Path(checkpoint), checkpoint_key, usual_key="state_dict", into="")
+    return model.eval()
+
+
 @contextmanager
 def _importing_from(folder: Path) -> Iterator[None]:
     sys.path.insert(0, str(folder))
@@ -86,7 +100,7 @@ def _import_file(path: Path) -> ModuleType:
 def _from_factory(source: str) -> nn.Module:
     module, _, factory_name = source.rpartition(":")
     if not module or not factory_name:
-        raise InputError(f"The model must be given as MODULE:FACTORY or hf:NAME_OR_DIR, but got {source!r}")
+        raise InputError(f"The model must be given as MODULE:FACTORY, hf:NAME or mmdet:CONFIG, but got {source!r}")
     is_file = module.endswith(".py")
     folder = Path(module).resolve().parent if is_file else Path.cwd()
     with _importing_from(folder), stand_in_extensions(), user_errors(f"{source} failed"):

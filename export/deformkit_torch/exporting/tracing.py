@@ -90,7 +90,10 @@ def _export_with_torchscript(
     quiet = nullcontext() if options.get("verbose") else bound(vars(torch._C), "_jit_onnx_log", lambda *_: None)
     with torchscript_symbolics(), quiet:
         torch.onnx.export(model, args, str(path), **options)
-    return torch.onnx.ONNXProgram(ir.load(path), None)
+    traced = ir.load(path)
+    for value in (value for node in traced.graph.all_nodes() for value in node.outputs if value.type is None):
+        value.shape = None  # It leaves some of TopK's outputs with a shape alone, which would be warned of on saving.
+    return torch.onnx.ONNXProgram(traced, None)
 
 
 @contextmanager

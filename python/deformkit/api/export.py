@@ -51,7 +51,7 @@ def export(
     inputs: Inputs = None,
     outputs: str | Sequence[str] | Mapping[str, str] | None = None,
 ) -> ExportReport:
-    """Export the model that `source` names, as MODULE:FACTORY or hf:NAME_OR_DIR.
+    """Export the model that `source` names, as MODULE:FACTORY, hf:NAME_OR_DIR or mmdet:CONFIG.
 
     `shapes` maps each argument of its forward to a shape, or to its min, opt and max. The axes on which those
     differ are dynamic. The file notes the shapes, and `build` and `check` default to them. `multiple_of`, such as
@@ -60,7 +60,7 @@ def export(
     second is tried if the first fails. `inputs` are real data, as `check` takes them, and an array among them needs no
     shape. `outputs` lists those to keep, each as NAME or NAME=NEW.
     """
-    named = (checkpoint, source.rpartition(":")[0])
+    named = (checkpoint, source.rpartition(":")[0], source.removeprefix("mmdet:"))
     sources = {Path(path).resolve() for path in named if path and Path(path).is_file()}
     if sources & files.model_paths(output):
         raise InputError(f"Writing {output} would replace the model's checkpoint or code. Name another file")

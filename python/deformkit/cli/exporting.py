@@ -15,7 +15,7 @@ from deformkit.core.shapes import parse_options
 @app.command()
 @with_inputs
 def export(
-    source: Annotated[str, typer.Argument(metavar="MODULE:FACTORY|hf:NAME_OR_DIR", show_default=False)],
+    source: Annotated[str, typer.Argument(metavar="MODULE:FACTORY|hf:NAME_OR_DIR|mmdet:CONFIG", show_default=False)],
     output: Output,
     shape: ShapeOptions = None,
     checkpoint: Annotated[Path | None, typer.Option(metavar="FILE", help="Weights to load into the model.")] = None,

@@ -1,0 +1,1 @@
+"""mmdetection's detectors, with the input and outputs that mmdeploy gives them."""
