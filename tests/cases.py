@@ -22,7 +22,7 @@ RELATIVE_L2_BOUND = {torch.float32: 1e-4, torch.float16: 1e-3, torch.bfloat16: 8
 # As a share of the largest expected magnitude. It catches the few wrong elements that a norm would average away.
 # Rounding errors that just meet the first bound reach about four times that in their tail.
 WORST_ELEMENT_BOUND = {dtype: 4 * bound for dtype, bound in RELATIVE_L2_BOUND.items()}
-EXACT_OPERATORS = ("TINShift", "PSAMask")
+EXACT_OPERATORS = ("TINShift", "PSAMask", "BatchedNMS")
 # Those in the model of `deformkit demo`, which a new operator need not join.
 DEMO_OPERATORS = {"DCNv4", "FlashDeformAttn", "MSDeformAttn", "DeformConv2d", "MaskedConv2d", "TINShift", "PSAMask"}
 WILD_NUMBERS = (math.nan, math.inf, -math.inf, 1e30, -1e30, 3e9, -3e9, 2.0**32, 60000.0, -60000.0)
@@ -33,6 +33,10 @@ TORCH_FUNCTIONS = functions_by_operator(vars(ops)) | {
     ),
     "DeformConv2d": lambda *inputs, **window: ops.deform_conv2d(*inputs[:4], **window, mask=(*inputs, None, None)[4]),
     "PSAMask": lambda x, psa_type, mask_size: ops.psa_mask(x, ("collect", "distribute")[psa_type], mask_size),
+    "BatchedNMS": lambda scores, boxes, *labels, **settings: ops.batched_nms(boxes, scores, *labels, **settings),
+    "RoIAlign": lambda x, rois, *maps, mode=0, **settings: ops.roi_align(
+        [x, *maps], rois, **settings, mode=ops.ROI_MODES[mode]
+    ),
 }
 
 
@@ -87,6 +91,10 @@ class Case:
     def check(self, output, inputs, expected=None, label=None):
         expected = self.expected(inputs) if expected is None else expected
         assert_accurate(output, expected, inputs[0].dtype, self.op_type in EXACT_OPERATORS, label or self.id)
+
+
+def output_dtype(case, dtype):
+    return torch.int32 if OPERATORS[case.op_type].gives_indices else dtype
 
 
 def pair(value):
@@ -303,6 +311,55 @@ def psa_mask(name, batch, size, mask_size):
         )
 
 
+def aggregation(name, batch, queries, groups, channels, levels, cameras, points, wild=False, **attributes):
+    def draw():
+        tables = next(attention(name, batch, queries, groups, channels, levels * cameras, 0)).draw()[:3]
+        locations = torch.rand(batch, queries, points, cameras, 2) * 1.6 - 0.3
+        weights = torch.randn(batch, queries, points, len(levels) * cameras, groups)
+        return [*tables, with_wild_numbers(locations) if wild else locations, weights]
+
+    return Case(f"aggregation-{name}", "DeformAggregation", attributes, draw)
+
+
+def draw_boxes(shape, canvas, smallest, largest):
+    """(x1, y1, x2, y2), with sides that are spread evenly over the octaves. Some cross the canvas's border."""
+    centres = torch.rand(*shape, 2) * torch.tensor(canvas[::-1])
+    sides = smallest * (largest / smallest) ** (0.8 * torch.rand(*shape, 1) + 0.2 * torch.rand(*shape, 2))
+    return torch.cat([centres - sides / 2, centres + sides / 2], -1)
+
+
+def roi_align(name, batch, channels, levels, count, size=(3, 4), *, sides=(2, 40), wild=False, **attributes):
+    """The first level has stride 4, and each other one twice that of the one before."""
+    scales = tuple(0.25 / 2**level for level in range(len(levels)))
+
+    def draw():
+        maps = [draw_values((batch, channels, *level), name == "large_values") for level in levels]
+        boxes = draw_boxes((count,), [4 * extent for extent in levels[0]], *sides)
+        boxes[::7] = boxes[::7].roll(2, 1)  # upside down
+        rois = torch.cat(
+            [torch.randint(-1, batch + 1, (count, 1)) if wild else torch.arange(count)[:, None] % max(batch, 1), boxes],
+            1,
+        )
+        return [maps[0], with_wild_numbers(rois) if wild else rois, *maps[1:]]
+
+    return Case(f"roi_align-{name}", "RoIAlign", {"output_size": size, "spatial_scales": scales} | attributes, draw)
+
+
+def nms(name, batch, count, classes, *, own_boxes=False, labels=None, ties=False, wild=False, **attributes):
+    """Corners are whole numbers, so every area is exact. No IoU of such boxes is within rounding of the threshold."""
+
+    def draw():
+        scores = torch.randint(-1, 4, (batch, count, classes)) / 4 if ties else torch.randn(batch, count, classes)
+        boxes = draw_boxes((batch, count, classes if own_boxes else 1), (60, 90), 8, 60).round()
+        boxes[:, ::11] = boxes[:, ::11].roll(2, -1)
+        if wild:
+            scores, boxes = with_wild_numbers(scores), boxes.where(torch.rand(boxes.shape) > 0.05, math.nan)
+        groups = [torch.randint(3, (batch, count), dtype=labels) * (torch.iinfo(labels).max // 4 + 1)] if labels else []
+        return [scores, boxes, *groups]
+
+    return Case(f"nms-{name}", "BatchedNMS", {"iou_threshold": 0.375} | attributes, draw)
+
+
 PYRAMID = [(9, 14), (5, 7), (3, 4), (2, 2)]
 
 # Each operator's first case is an ordinary one. A case with a tensor of no elements has "empty" in its id.
@@ -429,6 +486,42 @@ CASES = [
     *psa_mask("one_cell", 2, (4, 5), (1, 1)),
     *psa_mask("one_pixel", 3, (1, 1), (3, 2)),
     *psa_mask("empty", 0, (3, 4), (3, 3)),
+    aggregation("basic", 2, 11, 4, 32, PYRAMID[:3], 3, 4),
+    aggregation("sparse4d", 1, 9, 8, 32, PYRAMID, 6, 13),
+    aggregation("grid_sample", 2, 7, 3, 5, PYRAMID[:2], 2, 5, drop_outside=0),
+    aggregation("as_many_anchors_as_pixels", 2, 16, 2, 32, PYRAMID[2:], 1, 4),
+    aggregation("wild_locations", 2, 11, 2, 16, PYRAMID[:2], 3, 4, wild=True),
+    aggregation("wild_locations_kept", 2, 11, 2, 3, PYRAMID[:2], 3, 3, wild=True, drop_outside=0),
+    aggregation("empty", 0, 5, 2, 8, PYRAMID[:2], 2, 3),
+    aggregation("empty_points", 2, 5, 2, 8, PYRAMID[:2], 2, 0),
+    roi_align("basic", 2, 16, PYRAMID[:1], 9, sampling_ratio=2),
+    roi_align("adaptive", 2, 32, PYRAMID[:1], 23),
+    roi_align("levels", 2, 48, PYRAMID, 40, (7, 7), sides=(2, 90), finest_scale=6.0),
+    roi_align("five_levels", 1, 5, [*PYRAMID, (1, 1)], 30, (2, 1), sides=(1, 99), finest_scale=3.0, sampling_ratio=1),
+    roi_align("grown", 3, 3, PYRAMID[:2], 20, finest_scale=6.0, roi_scale_factor=1.5),
+    roi_align("unaligned", 2, 21, PYRAMID[:1], 20, (2, 5), sides=(0.5, 30), aligned=0),
+    roi_align("max", 2, 16, PYRAMID[:2], 20, finest_scale=8.0, mode=1),
+    roi_align("onnx_max", 2, 7, PYRAMID[:1], 20, sampling_ratio=3, aligned=0, mode=2),
+    roi_align("many_bins", 1, 72, PYRAMID[:1], 3, (14, 15)),
+    roi_align("far_larger_than_the_map", 1, 8, PYRAMID[2:3], 9, (1, 2), sides=(80, 400)),
+    roi_align("large_values", 1, 8, PYRAMID[:1], 9, sides=(20, 40)),
+    roi_align("wild_rois", 2, 8, PYRAMID[2:], 60, finest_scale=6.0, sampling_ratio=2, wild=True),
+    roi_align("empty", 2, 8, PYRAMID[:2], 0),
+    roi_align("empty_map", 2, 8, [(0, 5)], 3),
+    nms("basic", 2, 60, 3, score_threshold=0.25, max_detections=20),
+    nms("all", 2, 50, 4),
+    nms("padded", 3, 9, 2, score_threshold=0.5, max_detections=700),
+    nms("own_boxes", 2, 70, 5, own_boxes=True, max_detections=100, box_offset=1),
+    nms("labels", 2, 300, 1, labels=torch.int64, max_detections=200),
+    nms("labels_and_classes", 1, 90, 2, labels=torch.int32),
+    nms("ties", 2, 80, 3, ties=True, score_threshold=-0.125, candidates_per_class=30),
+    nms("limits", 2, 700, 3, max_detections=60, max_per_class=18, candidates_per_class=400, iou_threshold=0.125),
+    nms("chunks", 1, 1300, 2, iou_threshold=0.625, candidates_per_class=1100, max_per_class=400, max_detections=900),
+    nms("merges", 2, 900, 20, score_threshold=1.0, max_detections=40),
+    nms("wild", 2, 90, 2, wild=True),
+    nms("none_above_the_threshold", 2, 20, 2, score_threshold=9.0, max_detections=3),
+    nms("empty", 0, 5, 2, max_detections=3),
+    nms("empty_boxes", 2, 0, 2, max_detections=3),
 ]
 
 CASES_BY_ID = {case.id: case for case in CASES}

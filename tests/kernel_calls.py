@@ -5,7 +5,7 @@ from itertools import compress, product
 
 import torch
 
-from cases import EXACT_OPERATORS, RELATIVE_L2_BOUND, WORST_ELEMENT_BOUND, Errors
+from cases import EXACT_OPERATORS, RELATIVE_L2_BOUND, WORST_ELEMENT_BOUND, Errors, output_dtype
 from deformkit.kernel import Kernel
 from deformkit.operators import OPERATORS, Role
 from deformkit_torch.common.specs import describe
@@ -72,7 +72,9 @@ class Call:
             placed = place(tensor.shape, tensor.dtype, self.device, layout if item.strided else "row_major", aligned)
             self.inputs.append(placed.fill(tensor))
         specs = describe(kernel.operator, self.inputs)
-        self.output = place(kernel.check(specs).shape, inputs[0].dtype, self.device, output_layout, aligned)
+        self.output = place(
+            kernel.check(specs).shape, output_dtype(case, inputs[0].dtype), self.device, output_layout, aligned
+        )
         self.bound = kernel.bind(specs, self.output.tensor.stride(), aligned)
         self.workspace = place((self.bound.workspace_size * (self.device.type == "cuda"),), torch.uint8, self.device)
 
@@ -121,6 +123,7 @@ def failures_of(case, inputs, expected):
     """
     operator, dtype, device = OPERATORS[case.op_type], inputs[0].dtype, inputs[0].device.type
     compares = expected is not None and expected.numel() > 0
+    expected = expected.double() if compares else None
     runs, faults, errors = [], [], []
     for arrangement in arrangements(operator):
         call = Call(case, inputs, *arrangement)
@@ -131,7 +134,7 @@ def failures_of(case, inputs, expected):
             changed = (bits_of(call.run(tactic, threads=3)) != bits_of(output)).any()
             faults += changed, call.output.is_breached(), call.workspace.is_breached()
             if compares:
-                errors.append(_errors(output, expected))
+                errors.append(_errors(output.double(), expected))
     names = product(runs, ("a second run gave other bits", "wrote outside the output", "wrote outside the workspace"))
     failures = [": ".join(name) for name in compress(names, torch.stack(faults).tolist())]
     if compares:

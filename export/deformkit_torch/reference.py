@@ -3,7 +3,7 @@
 The formulas are those of the ONNX function bodies, in `deformkit.onnx_graph.formulas`.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -22,7 +22,9 @@ class _TorchBackend:
     """Runs a formula on tensors. Extents and scalar attributes stay Python numbers."""
 
     floor, sigmoid, matmul = staticmethod(torch.floor), staticmethod(torch.sigmoid), staticmethod(torch.matmul)
-    softmax, sum = staticmethod(torch.softmax), staticmethod(torch.sum)
+    softmax, sum, sqrt = staticmethod(torch.softmax), staticmethod(torch.sum), staticmethod(torch.sqrt)
+    argmax, ceil, concat = staticmethod(torch.argmax), staticmethod(torch.ceil), staticmethod(torch.concat)
+    eq = staticmethod(torch.eq)
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
@@ -33,6 +35,25 @@ class _TorchBackend:
 
     def integer(self, array: Tensor) -> Tensor:
         return array.long()
+
+    def real(self, array: Tensor) -> Tensor:
+        return array.to(self.dtype)
+
+    def vector(self, *counts: int | float) -> Tensor:
+        # Filled on the device, since a copy from the host can't be captured in a CUDA graph.
+        return torch.stack([self.full(count) for count in counts])
+
+    def full(self, number: int | float, *extents: int) -> Tensor:
+        dtype = self.dtype if isinstance(number, float) else torch.int64
+        return torch.full(extents, number, dtype=dtype, device=self.device)
+
+    def repeat(self, count: int | Tensor, step: Callable[..., Sequence[Any]], *state: Tensor) -> Sequence[Tensor]:
+        carried = list(state)
+        for index in range(count):
+            goes_on, *carried = step(index, *carried)
+            if goes_on is not None and not goes_on:
+                break
+        return carried
 
     def at_least_one(self, count: int) -> int | torch.SymInt:
         return torch.sym_max(count, 1)
@@ -58,7 +79,7 @@ class _TorchBackend:
         if not isinstance(indices, Tensor):
             return array.select(axis, indices)
         picked = array.index_select(axis, indices.flatten())
-        return picked.reshape(*array.shape[:axis], *indices.shape, *array.shape[axis + 1 :])
+        return picked.reshape((*array.shape[:axis], *indices.shape, *array.shape[axis + 1 :]))
 
     def transpose(self, array: Tensor, *axes: int) -> Tensor:
         return array.permute(axes)
@@ -67,7 +88,7 @@ class _TorchBackend:
         if not isinstance(condition, Tensor):
             return chosen if condition else otherwise
         if isinstance(chosen, float):
-            chosen = torch.full((), chosen, dtype=self.dtype, device=self.device)
+            chosen = self.full(chosen)
         return torch.where(condition, chosen, otherwise)
 
 
@@ -77,6 +98,7 @@ def evaluate(
     """The result of one node, whose `inputs` are in the operator table's order, with None for an absent one.
 
     The result has `dtype`, by default that of the first input. It is computed in fp64 for fp64, and otherwise in fp32.
+    Indices are int32 either way.
     """
     kernel = Kernel(op_type, attributes)
     first = inputs[0]
@@ -91,8 +113,7 @@ def evaluate(
     arguments: dict[str, Any] = dict(kernel.attributes)
     for attribute in kernel.operator.attributes:
         if attribute.length == 0:
-            # Filled on the device, since a copy from the host can't be captured in a CUDA graph.
-            numbers = [torch.full((), number, device=first.device) for number in arguments[attribute.name]]
-            arguments[attribute.name] = torch.stack(numbers)
+            arguments[attribute.name] = backend.vector(*arguments[attribute.name])
     with torch.autocast(first.device.type, enabled=False):
-        return FORMULAS[op_type](backend, *operands, **arguments).to(dtype)
+        result = FORMULAS[op_type](backend, *operands, **arguments)
+    return result.to(torch.int32 if kernel.operator.gives_indices else dtype)

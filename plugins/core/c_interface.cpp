@@ -82,6 +82,11 @@ int32_t dk_timed_tactic_count(const dk_kernel* kernel) {
   return kernel->signature.op.times_tactics ? kernel->signature.description.tactic_count : 0;
 }
 
+int32_t dk_fixed_extent(const dk_kernel* kernel, int32_t axis) {
+  const Operator& op = kernel->signature.op;
+  return axis >= 0 && axis < DK_MAX_RANK ? op.fixed_extents({&op, &kernel->attributes, {}, {}, true})[axis] : 0;
+}
+
 dk_status dk_check(const dk_kernel* kernel, const dk_tensor* inputs, int32_t input_count, dk_tensor* output) {
   return guarded(kernel->signature.op.name,
                  [&] { *output = checked_call(*kernel, inputs, input_count, nullptr).output; });

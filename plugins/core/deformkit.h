@@ -37,7 +37,7 @@ typedef struct dk_element_type {
 } dk_element_type;
 
 typedef enum dk_role {
-  DK_VALUE,      /* float32, float16 or bfloat16: one type for all values and the output */
+  DK_VALUE,      /* float32, float16 or bfloat16: one type for all values */
   DK_COORDINATE, /* the values' type, or float32 */
   DK_INDEX,      /* int32 or int64 */
   DK_SELECTOR    /* any type; selects where it is above zero */
@@ -76,7 +76,7 @@ typedef struct dk_axis {
   int32_t input, axis;
 } dk_axis;
 
-/* An output extent is the product of `count` input extents. */
+/* An output extent is the product of `count` input extents, unless dk_fixed_extent gives it. */
 typedef struct dk_extent_rule {
   int32_t count;
   dk_axis factors[2];
@@ -91,6 +91,7 @@ typedef struct dk_operator {
   int32_t output_rank;
   dk_extent_rule output_shape[DK_MAX_RANK];
   int32_t tactic_count; /* tactics are 1 to tactic_count, and 0 chooses by rule */
+  int32_t output_dtype; /* DK_INT32, or DK_ABSENT for the values' type */
 } dk_operator;
 
 /* An attribute's value. Doubles hold every int32 and float32 exactly. */
@@ -128,6 +129,9 @@ DK_API void dk_kernel_destroy(dk_kernel* kernel);
 /* Tactics 1 to this count are worth timing on made-up inputs, as TensorRT does, and the last of them chooses by rule.
    It is 0 where the work depends on the inputs' values: use tactic 0 then. */
 DK_API int32_t dk_timed_tactic_count(const dk_kernel* kernel);
+
+/* The output's extent along an axis where the attributes alone decide it, and otherwise 0. */
+DK_API int32_t dk_fixed_extent(const dk_kernel* kernel, int32_t axis);
 
 /* Validates the inputs and describes a row-major output. Relations between extents wait until all are known. */
 DK_API dk_status dk_check(const dk_kernel* kernel, const dk_tensor* inputs, int32_t input_count, dk_tensor* output);

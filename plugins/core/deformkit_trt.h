@@ -58,6 +58,8 @@ DK_API void dk_trt_plugin_destroy(const dk_trt_plugin* plugin);
 
 DK_API dk_status dk_trt_check_tactic(const dk_trt_plugin* plugin, int32_t tactic);
 
+DK_API int32_t dk_trt_output_type(const dk_trt_plugin* plugin, int32_t first_input_type);
+
 /* In the three functions below, `tensors` holds the inputs and then the output. */
 
 /* Whether the tensor at `position` may have its type and format, given those before it. Reads none after it. */

@@ -31,6 +31,15 @@ DK_INLINE To as_bits(From from) {
   return to;
 }
 
+// Never fused with an addition, so that the CPU and the GPU decide a near tie alike.
+DK_INLINE float rounded_product(float a, float b) {
+#ifdef __CUDA_ARCH__
+  return __fmul_rn(a, b);
+#else
+  return a * b;
+#endif
+}
+
 // Reads a coordinate tensor, which has the values' type T or is float32. Reading the bits first and decoding them later
 // lets a kernel have many loads under way.
 template <class T>

@@ -38,11 +38,16 @@ struct Launch {
   int tactic;
 };
 
+using FixedExtents = std::array<int, DK_MAX_RANK>;
+
 struct Operator {
   const char* name;
   std::vector<dk_input> inputs;
   std::vector<dk_attribute> attributes;
   const char* output_axes;  // such as "N Q M*D"
+  // The output's extents that follow from the attributes, with 0 for the others. Only those may name no input's axis.
+  FixedExtents (*fixed_extents)(const Call&) = [](const Call&) { return FixedExtents{}; };
+  dk_dtype output_dtype = DK_ABSENT;  // which stands for the values' type
   int output_flags;
   int tactic_count;  // launch configurations that can be forced
   // Whether they can be timed on made-up inputs. The C interface then adds a last tactic, which stands for 0.
@@ -67,8 +72,11 @@ constexpr dk_attribute flag_attribute(const char* name, double default_value = 0
   return int_attribute(name, 1, default_value, 0, 1);
 }
 
-constexpr dk_attribute float_attribute(const char* name, double default_value) {
-  return {name, true, 1, default_value, -std::numeric_limits<float>::max(), std::numeric_limits<float>::max()};
+constexpr float kMaxFloat = std::numeric_limits<float>::max();
+
+constexpr dk_attribute float_attribute(const char* name, double default_value, float minimum = -kMaxFloat,
+                                       int length = 1) {
+  return {name, true, length, default_value, minimum, kMaxFloat};
 }
 
 inline void check_plane(const char* tensor, int64_t height, int64_t width) {

@@ -93,7 +93,7 @@ Signature::Signature(const Operator& declared) : op(declared) {
     for (const std::string& name : split(input.axes, ' ')) {
       const bool is_number = name.find_first_not_of("0123456789") == std::string::npos;
       axes_.back().push_back({name, is_number ? std::stoll(name) : -1, {}});
-      axes_.back().back().first = find(name);
+      axes_.back().back().first = *find(name);
     }
   }
   description.name = op.name;
@@ -102,18 +102,20 @@ Signature::Signature(const Operator& declared) : op(declared) {
   description.input_count = int(op.inputs.size());
   description.attribute_count = int(op.attributes.size());
   description.output_flags = op.output_flags;
+  description.output_dtype = op.output_dtype;
   description.tactic_count = op.tactic_count + op.times_tactics;
   for (const std::string& product : split(op.output_axes, ' ')) {
     dk_extent_rule& rule = description.output_shape[description.output_rank++];
-    for (const std::string& name : split(product, '*')) rule.factors[rule.count++] = find(name);
+    for (const std::string& name : split(product, '*'))
+      if (const auto axis = find(name); axis && !std::isdigit(name[0])) rule.factors[rule.count++] = *axis;
   }
 }
 
-dk_axis Signature::find(const std::string& name) const {
+std::optional<dk_axis> Signature::find(const std::string& name) const {
   for (size_t input = 0; input < axes_.size(); ++input)
     for (size_t axis = 0; axis < axes_[input].size(); ++axis)
-      if (axes_[input][axis].name == name) return {int(input), int(axis)};
-  throw std::logic_error("undeclared axis " + name);
+      if (axes_[input][axis].name == name) return dk_axis{int(input), int(axis)};
+  return {};
 }
 
 std::vector<std::vector<double>> Signature::read_attributes(const dk_field* fields, int count) const {
@@ -174,12 +176,14 @@ void Signature::check_inputs(const dk_tensor* inputs, int count, Call& call) con
     check_input(i, call);
   }
   Tensor& output = call.output;
-  output.dtype = call.inputs[0].dtype;
+  output.dtype = op.output_dtype == DK_ABSENT ? call.inputs[0].dtype : op.output_dtype;
+  const FixedExtents fixed = op.fixed_extents(call);
   output.rank = description.output_rank;
   for (int axis = 0; axis < output.rank; ++axis) {
     const dk_extent_rule& rule = description.output_shape[axis];
-    int64_t& extent = output.shape[axis] = 1;
-    for (int i = 0; i < rule.count; ++i) {
+    int64_t& extent = output.shape[axis] = std::max(fixed[axis], 1);
+    if (!fixed[axis] && !rule.count) throw std::logic_error("undeclared axis in " + std::string(op.output_axes));
+    for (int i = 0; i < rule.count && !fixed[axis]; ++i) {
       const int64_t factor = call.inputs[rule.factors[i].input].shape[rule.factors[i].axis];
       extent = extent < 0 || factor < 0 ? -1 : extent * factor;
     }
@@ -194,7 +198,7 @@ void Signature::check_layouts(const dk_tensor& output, Call& call) const {
     check_strides(op.inputs[i].name, call.inputs[i], op.inputs[i].flags);
   require(output.dtype == call.output.dtype && output.rank == call.output.rank &&
               std::equal(output.shape, output.shape + output.rank, call.output.shape),
-          "the output must have the type of ", op.inputs[0].name, " and the shape [", op.output_axes, "]");
+          "the output must be ", type_name(call.output.dtype), " and have the shape [", op.output_axes, "]");
   static_cast<dk_tensor&>(call.output) = output;
   check_strides("the output", call.output, op.output_flags);
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 
 #include "core/operator.h"
@@ -32,7 +33,7 @@ class Signature {
   };
   std::vector<std::vector<Axis>> axes_;
 
-  dk_axis find(const std::string& name) const;
+  std::optional<dk_axis> find(const std::string& name) const;
   void check_input(int index, Call& call) const;
 };
 

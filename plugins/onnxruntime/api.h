@@ -11,6 +11,7 @@ struct OrtCustomOpDomain;
 struct OrtKernelContext;
 struct OrtKernelInfo;
 struct OrtMemoryInfo;
+struct OrtOpAttr;
 struct OrtSessionOptions;
 struct OrtShapeInferContext;
 struct OrtStatus;
@@ -30,6 +31,7 @@ constexpr Enum kFail = 1, kInvalidArgument = 2;
 constexpr Enum kRequired = 0, kOptional = 1;
 constexpr Enum kProviderMemory = 0;
 constexpr Enum kAnyType = 0;
+constexpr Enum kInt = 1, kInts = 2, kFloat = 3, kFloats = 4;  // an attribute's type
 
 // What a library's entry point is given.
 struct Versions {
@@ -111,9 +113,12 @@ constexpr Entry<244, Status(const NodeInfo*, char*, size_t*)> KernelInfo_GetNode
 constexpr Entry<249, Status(const NodeInfo*, size_t, int*, const OrtValue**)> KernelInfoGetConstantInput_tensor;
 constexpr Entry<253, Status(const Context*, const OrtMemoryInfo*, OrtAllocator**)> KernelContext_GetAllocator;
 constexpr Entry<268, Status(const OrtShapeInferContext*, size_t, TensorInfo**)> ShapeInferContext_GetInputTypeShape;
+constexpr Entry<269, Status(const OrtShapeInferContext*, const char*, const OrtOpAttr**)>
+    ShapeInferContext_GetAttribute;
 constexpr Entry<270, Status(const OrtShapeInferContext*, size_t, const TensorInfo*)>
     ShapeInferContext_SetOutputTypeShape;
 constexpr Entry<271, Status(TensorInfo*, const char**, size_t)> SetSymbolicDimensions;
+constexpr Entry<272, Status(const OrtOpAttr*, Enum, void*, size_t, size_t*)> ReadOpAttr;
 constexpr Entry<274, Status(const Context*, void (*)(void*, size_t), size_t, size_t, void*)> KernelContext_ParallelFor;
 
 // Only the CUDA ops need this one.

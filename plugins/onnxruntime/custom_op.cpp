@@ -42,7 +42,7 @@ struct CustomOp : OpTable {
     };
     GetInputMemoryType = [](Self, size_t) { return kProviderMemory; };
     GetOutputTypeCount = [](Self) { return size_t{1}; };
-    GetOutputType = [](Self self, size_t) { return Enum(of(self).dtype); };
+    GetOutputType = [](Self self, size_t) { return output_type(of(self).op, of(self).dtype); };
     GetOutputCharacteristic = [](Self, size_t) { return kRequired; };
     InferOutputShapeFn = [](Self self, OrtShapeInferContext* context) {
       return status_of("", [&] { infer_shape(of(self), context); });

@@ -52,7 +52,8 @@ struct EpilogueNode : NodeKernel {
 
 }  // namespace
 
-const dk_operator kEpilogue = {"Epilogue", kInputs, nullptr, int32_t(std::size(kInputs)), 0, 0, kLikeFirstInput, {}, 0};
+const dk_operator kEpilogue = {"Epilogue", kInputs, nullptr,  int32_t(std::size(kInputs)), 0, 0, kLikeFirstInput,
+                               {},         0,       DK_ABSENT};
 
 NodeKernel* create_epilogue(const Variant& variant, const NodeInfo* info) {
   return new EpilogueNode(variant.on_gpu, info);

@@ -26,6 +26,10 @@ struct Variant {
 
 constexpr int kChannelsLastAxis[] = {0, 3, 1, 2};  // where each of N, C, H and W lies
 
+inline Enum output_type(const dk_operator& op, int32_t value_dtype) {
+  return Enum(op.output_dtype == DK_ABSENT ? value_dtype : op.output_dtype);
+}
+
 struct NodeKernel {
   virtual ~NodeKernel() = default;
   virtual void compute(Context* context) const = 0;

@@ -58,7 +58,7 @@ class Plugin final : public IPluginV3, public IPluginV3OneCore, public IPluginV3
                              int32_t count) const noexcept override {
     return status_of([&] {
       require(count > 0, op_.name, ": the input ", op_.inputs[0].name, " is missing");
-      outputs[0] = inputs[0];
+      outputs[0] = DataType(dk_trt_output_type(plugin_, int32_t(inputs[0])));
     });
   }
 
@@ -68,6 +68,10 @@ class Plugin final : public IPluginV3, public IPluginV3OneCore, public IPluginV3
       outputs[0].nbDims = op_.output_rank;
       for (int i = 0; i < op_.output_rank; ++i) {
         const IDimensionExpr*& extent = outputs[0].d[i] = nullptr;
+        if (const int32_t fixed = dk_fixed_extent(plugin_->kernel, i)) {
+          extent = expressions.constant(fixed);
+          continue;
+        }
         for (const auto [input, axis] : std::span(op_.output_shape[i].factors, op_.output_shape[i].count)) {
           const dk_input& entry = op_.inputs[input];
           require(input < count, op_.name, ": the input ", entry.name, " is missing");

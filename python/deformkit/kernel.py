@@ -2,9 +2,10 @@
 
 import struct
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from ctypes import Array, byref, c_double, c_size_t, c_void_p
-from functools import partial
+from functools import partial, reduce
+from operator import mul
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -89,6 +90,20 @@ class Kernel:
     def timed_tactic_count(self) -> int:
         """Tactics 1 to this are worth timing on made-up inputs. It is 0 where the work depends on their values."""
         return int(native.dk_timed_tactic_count(self.handle))
+
+    def output_shape(
+        self,
+        input_shapes: Sequence[Any],
+        multiply: Callable[[Any, Any], Any] = mul,
+        constant: Callable[[int], Any] = int,
+    ) -> list[Any]:
+        """The output's extents, from extents of any kind that `multiply` takes and `constant` makes."""
+        return [
+            constant(fixed)
+            if (fixed := native.dk_fixed_extent(self.handle, position))
+            else reduce(multiply, [input_shapes[i][axis] for i, axis in factors])
+            for position, factors in enumerate(self.operator.output_factors)
+        ]
 
     def check(self, specs: Sequence[TensorSpec | None]) -> TensorSpec:
         """Validate the inputs, of which None is an absent one, and describe the output."""

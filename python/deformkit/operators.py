@@ -4,9 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from functools import reduce
 from itertools import count, takewhile
-from operator import mul
 from typing import Any
 
 from deformkit.core import library
@@ -16,7 +14,7 @@ DOMAIN = PLUGIN_NAMESPACE = "ai.deformkit"
 DOMAIN_VERSION = 1
 PLUGIN_VERSION = "1"
 
-AttributeValue = int | float | tuple[int, ...]
+AttributeValue = int | float | tuple[int, ...] | tuple[float, ...]
 
 
 class Role(IntEnum):
@@ -49,19 +47,20 @@ class Operator:
     name: str
     inputs: tuple[Input, ...]
     attributes: tuple[Attribute, ...]
-    output_factors: tuple[tuple[tuple[int, int], ...], ...]  # each output extent is a product of (input, axis) extents
+    # Each output extent is a product of (input, axis) extents, unless the attributes fix it.
+    output_factors: tuple[tuple[tuple[int, int], ...], ...]
     channels_last: bool  # the output takes any strides, and is fastest channels last
     tactic_count: int
+    gives_indices: bool  # the output is int32, and otherwise has the first input's type
 
-    def output_shape(self, input_shapes: Sequence[Any], multiply: Callable[[Any, Any], Any] = mul) -> list[Any]:
-        """The output's extents, from extents of any kind that `multiply` takes."""
-        return [reduce(multiply, [input_shapes[i][axis] for i, axis in factors]) for factors in self.output_factors]
+    @property
+    def has_level_table(self) -> bool:
+        return any(item.name == "spatial_shapes" for item in self.inputs)
 
 
 def attribute_value(values: Sequence[float], is_float: bool, length: int) -> AttributeValue:
-    if is_float:
-        return float(values[0])
-    return int(values[0]) if length == 1 else tuple(map(int, values))
+    numbers = tuple(map(float if is_float else int, values))
+    return numbers[0] if length == 1 else numbers
 
 
 def _read_input(entry: library.CInput) -> Input:
@@ -85,6 +84,7 @@ def _read_operator(entry: library.COperator) -> Operator:
         output_factors=tuple(tuple((i, axis) for i, axis in rule.factors[: rule.count]) for rule in rules),
         channels_last=bool(entry.output_flags & library.CHANNELS_LAST),
         tactic_count=entry.tactic_count,
+        gives_indices=bool(entry.output_dtype),
     )
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import deformkit
-from cases import BASIC_CASES, CASES, CASES_BY_ID, case_id
+from cases import BASIC_CASES, CASES, CASES_BY_ID, case_id, output_dtype
 from deformkit.core.errors import InputError
 from deformkit.onnx_graph import attach_function_bodies, single_node_model
 from deformkit.operators import DOMAIN, OPERATORS
@@ -69,7 +69,8 @@ def test_body_computes_fp16_in_fp32(case, coordinate_dtype):
     inputs = case.inputs(torch.float16, coordinate_dtype)
     model = model_for(case, inputs)
     (output,) = run_in_stock_onnxruntime(model, inputs)
-    assert output.dtype == "float16" and model.graph.outputs[0].shape == output.shape
+    assert torch.from_numpy(output).dtype == output_dtype(case, torch.float16)
+    assert model.graph.outputs[0].shape == output.shape
     case.check(output, inputs)
 
 

@@ -95,7 +95,7 @@ def test_unknown_extents_pass_through_to_the_output():
     kernel = Kernel("FlashDeformAttn", {})
     specs = [half(-1, -1, 4, 8), *LEVELS[1:], half(-1, 5, 4, 9)]
     assert kernel.check(specs) == half(-1, 5, 32)
-    assert OPERATORS["FlashDeformAttn"].output_shape([spec.shape for spec in specs]) == [-1, 5, 32]
+    assert Kernel("FlashDeformAttn", {}).output_shape([spec.shape for spec in specs]) == [-1, 5, 32]
     with pytest.raises(InputError, match="unknown extent"):
         kernel.bind(specs)
 

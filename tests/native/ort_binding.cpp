@@ -48,3 +48,5 @@ static_assert(std::is_same_v<decltype(ours::Versions::table), Spelt<decltype(Ort
 static_assert(ours::kFail == ORT_FAIL && ours::kInvalidArgument == ORT_INVALID_ARGUMENT);
 static_assert(ours::kRequired == INPUT_OUTPUT_REQUIRED && ours::kOptional == INPUT_OUTPUT_OPTIONAL);
 static_assert(ours::kProviderMemory == OrtMemTypeDefault && ours::kAnyType == ONNX_TENSOR_ELEMENT_DATA_TYPE_UNDEFINED);
+static_assert(ours::kInt == ORT_OP_ATTR_INT && ours::kInts == ORT_OP_ATTR_INTS);
+static_assert(ours::kFloat == ORT_OP_ATTR_FLOAT && ours::kFloats == ORT_OP_ATTR_FLOATS);

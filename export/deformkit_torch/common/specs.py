@@ -49,9 +49,10 @@ def empty_output(kernel: Kernel, inputs: Sequence[Tensor | None], device: torch.
     """An output for these inputs, which is channels last if the operator can write that and its first input is."""
     first = inputs[0]
     assert first is not None
-    shape = kernel.operator.output_shape([None if tensor is None else tensor.shape for tensor in inputs])
+    shape = kernel.output_shape([None if tensor is None else tensor.shape for tensor in inputs])
     # Comparing a symbolic stride would put a condition on the shapes, and a unit stride is never symbolic.
     unit_axes = [axis for axis, stride in enumerate(first.stride()) if isinstance(stride, int) and stride == 1]
     channels_last = kernel.operator.channels_last and 1 in unit_axes and 3 not in unit_axes
     layout = torch.channels_last if channels_last else torch.contiguous_format
-    return torch.empty(shape, dtype=first.dtype, device=device, memory_format=layout)
+    dtype = torch.int32 if kernel.operator.gives_indices else first.dtype
+    return torch.empty(shape, dtype=dtype, device=device, memory_format=layout)

@@ -15,16 +15,17 @@ from deformkit.operators import DOMAIN, DOMAIN_VERSION, OPERATORS, Attribute, Op
 from deformkit_torch.ops.registration import NAMESPACE, TORCH_OPS, split_arguments
 
 
-def _node_parts(operator: Operator, arguments: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+def _node_parts(operator: Operator, arguments: Sequence[Any]) -> tuple[list[Any], Kernel]:
     inputs, attributes = split_arguments(operator, arguments)
     present = [value for value in inputs if value is not None]
     assert all(value is not None for value in inputs[: len(present)]), "only trailing inputs may be absent"
-    return present, node_attributes(Kernel(operator.name, attributes))
+    return present, Kernel(operator.name, attributes)
 
 
 def _dynamo_translation(operator: Operator) -> Callable[..., Any]:
     def translate(*arguments: Any) -> Any:
-        inputs, attributes = _node_parts(operator, arguments)
+        inputs, kernel = _node_parts(operator, arguments)
+        attributes = node_attributes(kernel)
         # The exporter records only calls that have a schema. It takes the output's type and shape from torch.
         names = [item.name for item in operator.inputs[: len(inputs)]]
         schema = OpSchema(
@@ -32,7 +33,9 @@ def _dynamo_translation(operator: Operator) -> Callable[..., Any]:
             DOMAIN,
             DOMAIN_VERSION,
             inputs=[OpSchema.FormalParameter(name, f"T_{name}") for name in names],
-            outputs=[OpSchema.FormalParameter("output", f"T_{names[0]}")],
+            outputs=[
+                OpSchema.FormalParameter("output", "tensor(int32)" if operator.gives_indices else f"T_{names[0]}")
+            ],
             type_constraints=[
                 (f"T_{name}", [f"tensor({value.dtype.name.lower()})"], "")
                 for name, value in zip(names, inputs, strict=True)
@@ -66,15 +69,16 @@ def _torchscript_symbolic(operator: Operator) -> Callable[..., Any]:
         count = len(operator.inputs)
         given = [None if value.node().mustBeNone() else value for value in arguments[:count]]
         given += [_constant(graph, *pair) for pair in zip(operator.attributes, arguments[count:], strict=True)]
-        inputs, attributes = _node_parts(operator, given)
+        inputs, kernel = _node_parts(operator, given)
         # The exporter reads an attribute's type from a suffix: i, f or s.
-        typed = {f"{item.name}_{item.type.name[0].lower()}": item.value for item in attributes}
+        typed = {f"{item.name}_{item.type.name[0].lower()}": item.value for item in node_attributes(kernel)}
         output = graph.op(f"{DOMAIN}::{operator.name}", *inputs, **typed)
         shapes = [
             value.type().varyingSizes() or [None] * len(item.axes)
             for item, value in zip(operator.inputs, inputs, strict=False)
         ]
-        return output.setType(inputs[0].type().with_sizes(operator.output_shape(shapes, _product)))
+        kind = inputs[0].type().with_sizes(kernel.output_shape(shapes, _product))
+        return output.setType(kind.with_dtype(torch.int32) if operator.gives_indices else kind)
 
     return symbolic
 

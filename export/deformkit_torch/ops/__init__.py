@@ -15,13 +15,16 @@ from deformkit_torch.common.arguments import Arguments, as_pair, as_tensor, fixe
 from deformkit_torch.ops.dispatch import call
 
 __all__ = [
+    "batched_nms",
     "dcnv3",
     "dcnv4",
+    "deform_aggregation",
     "deform_conv2d",
     "flash_deform_attn",
     "masked_conv2d",
     "ms_deform_attn",
     "psa_mask",
+    "roi_align",
     "tin_shift",
 ]
 
@@ -29,6 +32,9 @@ Pair = int | Sequence[int]
 Table = Tensor | Sequence[Any]
 
 PSA_MODES = ("collect", "distribute")
+ROI_MODES = ("avg", "max", "onnx_max")
+_ROI_LEVELS = 5
+_LOWEST = torch.finfo(torch.float32).min
 
 
 def dcnv4(
@@ -163,6 +169,40 @@ def _prepare_attention(inputs: Arguments, settings: Arguments) -> tuple[Argument
     return (value, *tables, sampling_locations, attention_weights, reference_points), (counts, *others)
 
 
+def deform_aggregation(
+    value: Tensor,
+    spatial_shapes: Table,
+    level_start_index: Table,
+    sampling_locations: Tensor,
+    weights: Tensor,
+    drop_outside: bool = True,
+) -> Tensor:
+    """Sparse4D's sum over points, cameras and levels: value [N, S, M, D] gives [N, Q, M*D].
+
+    spatial_shapes [L, 2] and level_start_index [L] list all levels of the first of K cameras, then those of the next.
+    sampling_locations [N, Q, P, K, 2] holds (x, y), from 0 to 1 across the image, and weights are [N, Q, P, L, M].
+    Upstream's shapes work too: value [N, S, M*D], and K and L/K as two axes in the place of L.
+
+    `drop_outside` skips a point that is not strictly inside the image, as upstream's CUDA kernel does. Without it such
+    a point takes its share of the border pixels, as in `grid_sample`.
+    """
+    inputs = value, spatial_shapes, level_start_index, sampling_locations, weights
+    return call("DeformAggregation", inputs, (int(drop_outside),), _prepare_aggregation)
+
+
+def _prepare_aggregation(inputs: Arguments, settings: Arguments) -> tuple[Arguments, Arguments]:
+    value, shapes, starts, locations, weights = inputs
+    shapes, starts = as_tensor(shapes), as_tensor(starts)
+    if weights.dim() == 6:
+        shapes, starts, weights = shapes.flatten(0, -2), starts.flatten(), weights.flatten(3, 4)
+    if value.dim() == 3:
+        groups, channels = fixed_extent(weights, -1), fixed_extent(value, 2)
+        if not groups or channels % groups:
+            raise InputError(f"DeformAggregation: weights' M = {groups} groups must divide value's {channels} channels")
+        value = value.reshape(*value.shape[:2], groups, channels // groups)
+    return (value, shapes, starts, locations, weights), settings
+
+
 def deform_conv2d(
     x: Tensor,
     offset: Tensor,
@@ -229,3 +269,59 @@ def psa_mask(x: Tensor, mode: str, mask_size: Pair) -> Tensor:
     if mode not in PSA_MODES:
         raise InputError(f"PSAMask: mode must be 'collect' or 'distribute', but got {mode!r}")
     return call("PSAMask", (x,), (PSA_MODES.index(mode), mask_size))
+
+
+def roi_align(
+    x: Tensor | Sequence[Tensor],
+    rois: Tensor,
+    output_size: Pair,
+    spatial_scales: float | Sequence[float] = 1.0,
+    sampling_ratio: int = 0,
+    aligned: bool = True,
+    *,
+    mode: str = "avg",
+    finest_scale: float = 56.0,
+    roi_scale_factor: float = 1.0,
+) -> Tensor:
+    """Pools each RoI to a fixed size: x [N, C, H, W] and rois [R, 5] give [R, C, Ho, Wo], channels last if x is.
+
+    A RoI is (image, x1, y1, x2, y2), and gives zeros if there is no such image. With a `sampling_ratio` of 0 or less, a
+    bin has about one sample for each pixel. `mode` is "avg", "max" (mmcv's) or "onnx_max" (the standard node's).
+
+    x may be up to five maps, finest first, with a scale for each. A RoI then goes up one level for each doubling of the
+    root of its area past `finest_scale`. After that it grows about its centre by `roi_scale_factor`.
+    """
+    first, *others = [x] if isinstance(x, Tensor) else x
+    if mode not in ROI_MODES:
+        raise InputError(f"RoIAlign: mode must be one of {ROI_MODES}, but got {mode!r}")
+    if len(others) >= _ROI_LEVELS:
+        raise InputError(f"RoIAlign: there are at most {_ROI_LEVELS} maps, but got {len(others) + 1}")
+    scales = tuple(map(float, spatial_scales if isinstance(spatial_scales, (tuple, list)) else (spatial_scales,)))
+    sampling = max(sampling_ratio, 0), int(aligned), ROI_MODES.index(mode)
+    settings = output_size, scales, *sampling, float(finest_scale), float(roi_scale_factor)
+    return call("RoIAlign", (first, rois, *others, *[None] * (_ROI_LEVELS - 1 - len(others))), settings)
+
+
+def batched_nms(
+    boxes: Tensor,
+    scores: Tensor,
+    labels: Tensor | None = None,
+    *,
+    iou_threshold: float,
+    score_threshold: float = _LOWEST,
+    max_detections: int = 0,
+    max_per_class: int = 0,
+    candidates_per_class: int = 0,
+    box_offset: bool = False,
+) -> Tensor:
+    """Non-maximum suppression: boxes [N, B, 1 or C, 4] of (x1, y1, x2, y2) and scores [N, B, C] give int32 [N, K, 2].
+
+    A row is a kept (box, class). Rows go by falling score, and -1 fills the rest. K is `max_detections`, or B * C if
+    that is 0. A score must be above `score_threshold`. A box suppresses those of its class, and of its label in
+    labels [N, B], whose IoU with it is above `iou_threshold`. `box_offset` adds 1 to widths and heights.
+
+    Of each class, only the best `candidates_per_class` take part, and at most `max_per_class` are kept. 0 is no limit.
+    """
+    thresholds = float(iou_threshold), max(float(score_threshold), _LOWEST)
+    settings = *thresholds, max_detections, max_per_class, candidates_per_class, int(box_offset)
+    return call("BatchedNMS", (scores, boxes, labels), settings)

@@ -51,7 +51,8 @@ def _autocast(tensor: Tensor) -> tuple[str, torch.dtype] | None:
 
 def _convert_types(op_type: str, inputs: list[Any]) -> None:
     """Autocast lowers the values only. Coordinates are never rounded: those of another half type are widened."""
-    if autocast := _autocast(inputs[0]):
+    # Rounded scores would tie, and so change which indices come out.
+    if not OPERATORS[op_type].gives_indices and (autocast := _autocast(inputs[0])):
         for position in _VALUES[op_type]:
             tensor = inputs[position]
             if tensor is not None and tensor.is_floating_point() and tensor.dtype != torch.float64:

@@ -18,7 +18,6 @@ from deformkit_torch.ops.host_tables import check_host_levels, device_table
 Attributes = dict[str, Any]
 
 CACHE_SIZE = 4096
-_ATTENTION = ("MSDeformAttn", "FlashDeformAttn")
 
 
 class Plan(NamedTuple):
@@ -106,6 +105,6 @@ def launch(op_type: str, inputs: Sequence[Any], attributes: Attributes) -> Tenso
 
 
 def launch_on_copies(op_type: str, inputs: Sequence[Any], attributes: Attributes) -> Tensor:
-    if op_type in _ATTENTION and inputs[0].is_cuda:
+    if OPERATORS[op_type].has_level_table and inputs[0].is_cuda:
         check_host_levels(op_type, *inputs[:3])
     return launch(op_type, _readable(op_type, inputs), attributes)

@@ -64,14 +64,20 @@ int32_t dk_trt_supports_format(const dk_trt_plugin* plugin, const dk_trt_tensor*
   if (input_count > op.input_count || position < 0 || position > input_count) return false;
   const dk_trt_tensor& tensor = tensors[position];
   const bool is_output = position == input_count;
-  const int32_t role = is_output ? DK_VALUE : op.inputs[position].role;
-  if (!dk_role_accepts(role, onnx_type(tensor.type), onnx_type(tensors[0].type))) return false;
+  const int32_t dtype = onnx_type(tensor.type), role = is_output ? DK_VALUE : op.inputs[position].role;
+  if (is_output && op.output_dtype != DK_ABSENT ? dtype != op.output_dtype
+                                                : !dk_role_accepts(role, dtype, onnx_type(tensors[0].type)))
+    return false;
   if (tensor.format == DK_TRT_LINEAR) return true;
   const int32_t flags = is_output ? op.output_flags : op.inputs[position].flags;
   if (!(flags & DK_CHANNELS_LAST) || !lanes(tensor)) return false;
   if (!is_output) return !static_cast<const Definition*>(plugin)->is_reordered[position];
   // TensorRT expects zeros in an output's padding lanes, and the kernels do not write them.
   return tensor.dims[1] >= 0 && tensor.dims[1] % lanes(tensor) == 0;
+}
+
+int32_t dk_trt_output_type(const dk_trt_plugin* plugin, int32_t first_input_type) {
+  return plugin->op->output_dtype == DK_INT32 ? DK_TRT_INT32 : first_input_type;
 }
 
 dk_status dk_trt_check_profile(const dk_trt_plugin* plugin, const dk_trt_tensor* tensors, int32_t input_count,

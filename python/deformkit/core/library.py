@@ -50,6 +50,7 @@ class COperator(Structure):
         ("output_rank", c_int32),
         ("output_shape", CExtentRule * MAX_RANK),
         ("tactic_count", c_int32),
+        ("output_dtype", c_int32),
     )
 
 
@@ -74,6 +75,7 @@ native.dk_element_type_at.restype = POINTER(CElementType)
 native.dk_kernel_create.argtypes = (c_char_p, POINTER(CField), c_int32, POINTER(c_void_p))
 native.dk_kernel_destroy.argtypes = (c_void_p,)
 native.dk_kernel_destroy.restype = None
+native.dk_fixed_extent.argtypes = (c_void_p, c_int32)
 native.dk_check.argtypes = _CALL
 native.dk_check_level_table.argtypes = (c_void_p, c_void_p, c_int32, c_int64)
 native.dk_workspace_size.argtypes = (*_CALL, c_int32, POINTER(c_size_t))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,6 +35,9 @@ class Symbol:
     def __truediv__(self, other: Operand) -> Symbol:
         return self.backend.arithmetic("Div", self.backend.convert(self, REAL), other)
 
+    def __rtruediv__(self, other: Operand) -> Symbol:
+        return self.backend.arithmetic("Div", other, self.backend.convert(self, REAL))
+
     def __floordiv__(self, other: Operand) -> Symbol:
         return self.backend.arithmetic("Div", self, other)
 
@@ -51,6 +55,9 @@ class Symbol:
 
     def __and__(self, other: Symbol) -> Symbol:
         return self.backend.node("And", BOOLEAN, self, other)
+
+    def __or__(self, other: Symbol) -> Symbol:
+        return self.backend.node("Or", BOOLEAN, self, other)
 
     def __bool__(self) -> bool:
         raise TypeError("A formula can't branch on a symbol: use `where`.")
@@ -109,8 +116,35 @@ class OnnxBackend:
     def integer(self, array: Operand) -> Symbol:
         return self.convert(array, INTEGER)
 
+    def real(self, array: Operand) -> Symbol:
+        return self.convert(array, REAL)
+
+    def vector(self, *counts: Operand) -> Symbol:
+        return self.concat([self.expand_dims(self.integer(count), 0) for count in counts], 0)
+
     def at_least_one(self, count: Symbol) -> Symbol:
         return self.arithmetic("Max", count, 1)
+
+    def repeat(self, count: Operand, step: Callable[..., tuple[Any, ...]], *state: Symbol) -> Sequence[Symbol]:
+        operands = [self.integer(count), self.comparison("Greater", count, 0), *state]
+        outer, self.tape, self._recorded = (self.tape, self._recorded), ir.tape.Tape(), dict(self._recorded)
+        index, condition, *carried = inputs = [Symbol(self, ir.Value(), item.dtype) for item in operands]
+        goes_on, *results = step(index, *carried)
+        outputs = [
+            self.node("Identity", item.dtype, item) for item in (condition if goes_on is None else goes_on, *results)
+        ]
+        for symbol in (*inputs, *outputs):
+            symbol.value.dtype = symbol.dtype
+        index.value.shape = condition.value.shape = outputs[0].value.shape = ir.Shape([])
+        own = [*(item.value for item in inputs), *(node.outputs[0] for node in self.tape.nodes)]
+        for number, value in enumerate(own):
+            value.name = f"loop_{number}"  # a graph would give them the names of the outer values
+        body = ir.Graph(own[: len(inputs)], [item.value for item in outputs], nodes=self.tape.nodes, name="step")
+        self.tape, self._recorded = outer
+        finals = self.tape.op_multi_out(
+            "Loop", [item.value for item in operands], {"body": body}, num_outputs=len(state)
+        )
+        return [Symbol(self, value, item.dtype) for value, item in zip(finals, state, strict=True)]
 
     def append_zero_row(self, matrix: Symbol) -> Symbol:
         return self.node("Pad", matrix.dtype, matrix, self._integers(0, 0, 1, 0))
@@ -118,8 +152,20 @@ class OnnxBackend:
     def arange(self, count: Operand) -> Symbol:
         return self.node("Range", INTEGER, self.integer(0), self.integer(count), self.integer(1))
 
+    def argmax(self, array: Symbol, axis: int) -> Symbol:
+        return self.node("ArgMax", INTEGER, array, axis=axis, keepdims=0)
+
+    def ceil(self, array: Symbol) -> Symbol:
+        return self.node("Ceil", REAL, array)
+
+    def concat(self, arrays: Sequence[Symbol], axis: int) -> Symbol:
+        return self.node("Concat", arrays[0].dtype, *arrays, axis=axis)
+
     def cumsum(self, vector: Symbol) -> Symbol:
         return self.node("CumSum", vector.dtype, vector, self.integer(0))
+
+    def eq(self, left: Operand, right: Operand) -> Symbol:
+        return self.comparison("Equal", left, right)
 
     def expand_dims(self, array: Symbol, *axes: int) -> Symbol:
         return self.node("Unsqueeze", array.dtype, array, self._integers(*axes))
@@ -127,18 +173,24 @@ class OnnxBackend:
     def floor(self, array: Symbol) -> Symbol:
         return self.node("Floor", REAL, array)
 
+    def full(self, number: int | float, *extents: Operand) -> Symbol:
+        scalar = self.convert(number, _common_dtype(number))
+        return self.node("Expand", scalar.dtype, scalar, self.vector(*extents))
+
     def matmul(self, left: Symbol, right: Symbol) -> Symbol:
         return self.node("MatMul", REAL, left, right)
 
     def reshape(self, array: Symbol, *extents: Operand) -> Symbol:
-        shape = self.node("Concat", INTEGER, *(self.expand_dims(self.integer(size), 0) for size in extents), axis=0)
-        return self.node("Reshape", array.dtype, array, shape, allowzero=1)
+        return self.node("Reshape", array.dtype, array, self.vector(*extents), allowzero=1)
 
     def sigmoid(self, array: Symbol) -> Symbol:
         return self.node("Sigmoid", REAL, array)
 
     def softmax(self, array: Symbol, axis: int) -> Symbol:
         return self.node("Softmax", REAL, array, axis=axis)
+
+    def sqrt(self, array: Symbol) -> Symbol:
+        return self.node("Sqrt", REAL, array)
 
     def sum(self, array: Symbol, axis: int) -> Symbol:
         return self.node("ReduceSum", array.dtype, array, self._integers(axis), keepdims=0)

@@ -44,7 +44,10 @@ def _function(operator: Operator, input_count: int, opset: int, overload: str) -
         operands.append(Symbol(backend, converted.value, converted.dtype, rank=len(item.axes)))
     attributes = {attribute.name: _read_attribute(backend, attribute) for attribute in operator.attributes}
     result = FORMULAS[operator.name](backend, *operands, **attributes)
-    output = backend.node("CastLike", ir.DataType.UNDEFINED, result, parameters[0]).value
+    if operator.gives_indices:
+        output = backend.convert(result, ir.DataType.INT32).value
+    else:
+        output = backend.node("CastLike", ir.DataType.UNDEFINED, result, parameters[0]).value
     output.name = "output"
 
     inputs = [item.value for item in parameters]

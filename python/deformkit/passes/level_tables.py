@@ -16,7 +16,7 @@ def check_level_tables(source: ModelFile, profiles: Sequence[Profile]) -> None:
     """A dynamic S is worked out at each profile's min and max shapes, where ONNX's shape inference can do that."""
     tables = []
     for custom in source.custom_nodes:
-        if any(item.name == "spatial_shapes" for item in custom.kernel.operator.inputs):
+        if custom.kernel.operator.has_level_table:
             value, shapes, starts = inputs_of(custom.node)[:3]
             if (table := evaluate(shapes)) is not None:
                 tables.append((custom, str(value.name), table, evaluate(starts)))

@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from cases import BASIC_CASES, CASES, CASES_BY_ID, FLOAT_DTYPES, assert_accurate, case_id, deform_conv
+from cases import BASIC_CASES, CASES, CASES_BY_ID, FLOAT_DTYPES, assert_accurate, case_id, deform_conv, output_dtype
 from deformkit.core.errors import InputError
 from deformkit.kernel import Kernel
 from deformkit.operators import OPERATORS, Role
@@ -47,7 +47,7 @@ def differentiable(case, inputs):
 def test_function_matches_reference(case, device):
     inputs = case.inputs(torch.float16, device=device)
     output = case.function(*inputs)
-    assert (output.dtype, output.device) == (torch.float16, inputs[0].device)
+    assert (output.dtype, output.device) == (output_dtype(case, torch.float16), inputs[0].device)
     assert output.is_contiguous()
     case.check(output, inputs)
 
@@ -134,8 +134,9 @@ def test_dcnv3_is_dcnv4_on_packed_inputs(device):
 def test_autocast_lowers_values_and_keeps_coordinates(case, dtype, device):
     with torch.autocast(device, dtype):
         output = case.function(*case.inputs(device=device))
-    assert output.dtype == dtype
-    assert torch.equal(output, case.function(*case.inputs(dtype, torch.float32, device)))
+    assert output.dtype == output_dtype(case, dtype)
+    values_dtype = dtype if output.is_floating_point() else torch.float32  # rounded scores would give other indices
+    assert torch.equal(output, case.function(*case.inputs(values_dtype, torch.float32, device)))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)

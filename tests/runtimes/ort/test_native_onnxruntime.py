@@ -16,6 +16,7 @@ from adapters import exports_of
 from cases import BASIC_CASES, CASES_BY_ID, case_id
 from checkout import CHECKOUT
 from deformkit.core import native_libraries
+from deformkit.operators import OPERATORS
 from model_files import case_model, deformable_model, draw, from_text, run_python, save
 
 
@@ -71,7 +72,8 @@ def test_shape_inference(case, batch, options, tmp_path):
     model.graph.outputs[0].shape = None
     if batch:
         expected[0] = batch
-        model.graph.inputs[0].shape = ir.Shape([batch, *tensors[0].shape[1:]])
+        ((source, _),) = OPERATORS[case.op_type].output_factors[0]
+        model.graph.inputs[source].shape = ir.Shape([batch, *tensors[source].shape[1:]])
     assert ort.InferenceSession(save(model, tmp_path / "m.onnx"), options).get_outputs()[0].shape == expected
 
 

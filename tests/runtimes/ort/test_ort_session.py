@@ -8,8 +8,9 @@ import pytest
 import torch
 
 import deformkit
-from cases import BASIC_CASES, CASES, CASES_BY_ID, case_id
+from cases import BASIC_CASES, CASES, CASES_BY_ID, case_id, output_dtype
 from deformkit import InputError
+from deformkit_torch.common.specs import DTYPES
 from model_files import PLUGIN, case_model, deformable_model, draw, from_text, run_python, save
 
 SHIFT = f"ai.deformkit.TINShift <{PLUGIN}>"
@@ -35,11 +36,11 @@ def test_half_types(case, dtype, coordinate_dtype, tmp_path):
     tensors, feed = case_model(case, tmp_path / "m.onnx", dtype, coordinate_dtype)
     session = deformkit.ort_session(tmp_path / "m.onnx")
     expected = case.expected(tensors)
-    output = torch.full(expected.shape, torch.nan, dtype=dtype)
+    output = torch.full(expected.shape, 1e9, dtype=torch.float32).to(output_dtype(case, dtype))
     binding = session.io_binding()  # numpy arrays can't carry bf16 in or out
     for name, array in feed.items():
         binding.bind_input(name, "cpu", 0, int(ir.DataType.from_numpy(array.dtype)), array.shape, array.ctypes.data)
-    output_type = int(ir.DataType.from_numpy(next(iter(feed.values())).dtype))
+    output_type = int(DTYPES[output.dtype])
     binding.bind_output("output", "cpu", 0, output_type, tuple(output.shape), output.data_ptr())
     session.run_with_iobinding(binding)
     case.check(output, tensors, expected)

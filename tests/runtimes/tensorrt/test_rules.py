@@ -138,5 +138,5 @@ def test_a_run_takes_the_strides_of_its_formats():
     descs[0].format = CHW4
     with pytest.raises(InputError, match="format 3, which the plugin did not offer"):
         rules.bind(descs)
-    with pytest.raises(InputError, match="the output must have"):
+    with pytest.raises(InputError, match="the output must be float16 and have the shape"):
         rules.bind([*conv_descs()[:3], desc((2, 16, 5, 8))])

@@ -74,12 +74,12 @@ class Plugin(trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPluginV3OneRuntim
 
     @_reporting
     def get_output_data_types(self, input_types: Sequence[Any]) -> list[Any]:
-        return [input_types[0]]
+        return [trt.DataType(self._rules.output_type(int(input_types[0])))]
 
     @_reporting
     def get_output_shapes(self, inputs: Sequence[Any], shape_inputs: Sequence[Any], expressions: Any) -> list[Any]:
         multiply = partial(expressions.operation, trt.DimensionOperation.PROD)
-        return [trt.DimsExprs(self.kernel.operator.output_shape(inputs, multiply))]
+        return [trt.DimsExprs(self.kernel.output_shape(inputs, multiply, expressions.constant))]
 
     @_reporting
     def supports_format_combination(self, position: int, in_out: Sequence[Any], input_count: int) -> bool:

@@ -89,6 +89,9 @@ class PluginRules:
     def check_tactic(self, tactic: int) -> None:
         raise_on_failure(native.dk_trt_check_tactic(self._handle, tactic))
 
+    def output_type(self, first_input_type: int) -> int:
+        return int(native.dk_trt_output_type(self._handle, first_input_type))
+
     def supports_format(self, descs: Sequence[Any], position: int, input_count: int) -> bool:
         """Whether the tensor at `position` may have its type and format, given those before it."""
         if not 0 <= position < len(descs):
