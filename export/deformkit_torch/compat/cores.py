@@ -48,20 +48,20 @@ class Core:
         return frozenset(_OPERATIONS.get(self.op_type, ()))
 
 
-def _grouped_window(window: Sequence[Any]) -> tuple[Any, ...]:
+def grouped_window(window: Sequence[Any]) -> tuple[Any, ...]:
     """Kernel, stride, padding and dilation, from their eight separate numbers."""
     return tuple(zip(window[::2], window[1::2], strict=True))
 
 
 def dcnv4(x: Tensor, offset_mask: Tensor, *settings: Any, softmax: bool = False) -> Tensor:
     *window, groups, _, scale, _, remove_center = settings
-    kernel_size, stride, padding, dilation = _grouped_window(window)
+    kernel_size, stride, padding, dilation = grouped_window(window)
     return ops.dcnv4(x, offset_mask, kernel_size, stride, padding, dilation, groups, scale, remove_center, softmax)
 
 
 def _dcnv3_core(x: Tensor, offset: Tensor, mask: Tensor, *settings: Any) -> Tensor:
     groups, _, scale, *remove_center = settings[8:]  # InternImage's detection copy has no remove_center
-    kernel_size, stride, padding, dilation = _grouped_window(settings[:8])
+    kernel_size, stride, padding, dilation = grouped_window(settings[:8])
     return ops.dcnv3(x, offset, mask, kernel_size, stride, padding, dilation, groups, scale, any(remove_center))
 
 
@@ -73,6 +73,21 @@ def _attention(value: Tensor, shapes: Any, locations: Tensor, weights: Tensor) -
     if weights.dim() == 4:  # Some copies reshape the weights themselves.
         weights = weights.reshape(locations.shape[:5])
     return ops.ms_deform_attn(value, shapes, level_starts(shapes), locations, weights)
+
+
+def _flat_attention(value: Tensor, shapes: Any, locations: Tensor, weights: Tensor) -> Tensor:
+    """The levels' points share one axis."""
+    return _attention(value, shapes, locations.unflatten(3, (len(shapes), -1)), weights)
+
+
+def _channels_first_attention(value: Tensor, shapes: Any, locations: Tensor, weights: Tensor) -> Tensor:
+    """LW-DETR's values are [N, M, D, S]."""
+    return _attention(value.permute(0, 3, 1, 2), shapes, locations, weights)
+
+
+def _rf_detr_attention(value: Tensor, table: Tensor, locations: Tensor, weights: Tensor, shapes: Any) -> Tensor:
+    attend = _flat_attention if locations.dim() == 5 else _attention
+    return attend(value.permute(0, 3, 1, 2), table if shapes is None else shapes, locations, weights)
 
 
 def _attention_module(
@@ -117,6 +132,17 @@ def modulated_conv(
     return _torchvision_conv(x.to(offset.dtype), offset, weight.to(offset.dtype), bias, stride, padding, dilation, mask)
 
 
+def dcn_v2(*arguments: Any) -> Tensor:
+    """The DCNv2 forks have no groups of weights."""
+    return modulated_conv(*arguments[:8], 1, *arguments[8:])
+
+
+def _square_conv(*arguments: Any) -> Tensor:
+    if any(rows != columns for rows, columns in map(as_pair, arguments[5:8])):
+        raise Unsupported("its stride, padding or dilation differs between the axes, and it takes one number for both")
+    return modulated_conv(*arguments)
+
+
 def _as_mmcv_reads(maps: list[Tensor], x: Tensor, *window: Any) -> list[Tensor]:
     """Of maps that are too large, mmcv reads each image's first elements. DyHead was trained that way."""
 
@@ -144,6 +170,10 @@ def _plain_conv(x: Tensor, offset: Tensor, weight: Tensor, *settings: Any) -> Te
     return modulated_conv(x, offset, None, weight, None, *settings[:5])
 
 
+def _early_plain_conv(x: Tensor, offset: Tensor, weight: Tensor, *settings: Any) -> Tensor:
+    return modulated_conv(x, offset, None, weight, None, *settings[:5])
+
+
 def _masked_conv(x: Tensor, mask: Tensor, weight: Tensor, bias: Tensor, padding: Any, stride: Any = 1) -> Tensor:
     if as_pair(stride) != (1, 1):
         raise Unsupported(f"its stride is {stride}, which mmcv's function does not define")
@@ -166,6 +196,10 @@ _ATTENTION_NAMES = (
     "multi_scale_deformable_attention",
     "deformable_attention_core_func",
 )
+# Detectron2's, and early mmdetection's, which DB and basicsr have too.
+_PLAIN_CONV_NAMES = ("_DeformConv", "DeformConvFunction")
+_MODULATED_CONV_NAMES = ("_ModulatedDeformConv", "ModulatedDeformConvFunction")
+_CONV = ("ctx", "offset", "weight", "deformable_groups")
 _UNEVEN_ATTENTION_NAMES = ("multi_scale_deformable_attention_v2", "deformable_attention_core_func_v2")
 
 # kornia writes torchvision's function in plain torch, in one way for inference and in another for training.
@@ -195,8 +229,15 @@ CORES = (
         for split in (False, True)
     ),
     Core("MSDeformAttn", _ATTENTION_NAMES, _attention, probes.attention, _POINTS),
+    Core("MSDeformAttn", _ATTENTION_NAMES, _rf_detr_attention, probes.rf_detr_attention, _POINTS),
+    Core("MSDeformAttn", _ATTENTION_NAMES, _channels_first_attention, probes.channels_first_attention, _POINTS),
+    Core("MSDeformAttn", _ATTENTION_NAMES, _flat_attention, probes.flat_attention, _POINTS),
     Core("DeformConv2d", ("DeformConv2dFunction",), _plain_conv, probes.plain_conv),
     Core("DeformConv2d", ("ModulatedDeformConv2dFunction",), modulated_conv, probes.modulated_conv),
+    Core("DeformConv2d", _MODULATED_CONV_NAMES, modulated_conv, probes.modulated_conv, (*_CONV, "mask", "groups")),
+    Core("DeformConv2d", _MODULATED_CONV_NAMES, _square_conv, probes.square_conv, (*_CONV, "mask", "groups")),
+    Core("DeformConv2d", ("_DCNv2",), dcn_v2, probes.dcn_v2, (*_CONV, "mask")),
+    Core("DeformConv2d", _PLAIN_CONV_NAMES, _early_plain_conv, probes.early_plain_conv, (*_CONV, "im2col_step")),
     Core("DeformConv2d", ("deform_conv2d",), _torchvision_conv, probes.torchvision_conv, extra_operations=_KORNIA),
     Core("MaskedConv2d", ("MaskedConv2dFunction",), _masked_conv, probes.masked_conv),
     Core("TINShift", ("TINShiftFunction",), ops.tin_shift, probes.tin_shift),

@@ -2,7 +2,7 @@
 
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from types import ModuleType
@@ -22,20 +22,29 @@ def _dcnv4_forward(*arguments: Any) -> Tensor:
     return cores.dcnv4(*arguments_of_function, softmax=softmax)
 
 
-def _deform_conv_forward(
-    x: Tensor, weight: Tensor, offset: Tensor, output: Tensor, *_buffers: Any, **named: Any
-) -> None:
-    window = [(named[f"{name}H"], named[f"{name}W"]) for name in ("d", "pad", "dilation")]
-    output.copy_(
-        cores.modulated_conv(x, offset, None, weight, None, *window, named["group"], named["deformable_group"])
-    )
+def _in_order(names: str, positional: Sequence[Any], named: dict[str, Any]) -> list[Any]:
+    """mmcv passes by name what its ancestors pass by position."""
+    given = dict(zip(names.split(), positional, strict=False)) | named
+    return [given[name] for name in names.split()]
 
 
-def _modulated_deform_conv_forward(*tensors: Tensor, **named: Any) -> None:
-    x, weight, bias, _, offset, mask, output, _ = tensors
-    window = [(named[f"{name}_h"], named[f"{name}_w"]) for name in ("stride", "pad", "dilation")]
-    settings = *window, named["group"], named["deformable_group"]
-    output.copy_(cores.modulated_conv(x, offset, mask, weight, bias if named["with_bias"] else None, *settings))
+def _deform_conv_forward(x: Tensor, weight: Tensor, offset: Tensor, output: Tensor, *others: Any, **named: Any) -> None:
+    names = "kW kH dW dH padW padH dilationW dilationH group deformable_group"
+    *sizes, groups, offset_groups = _in_order(names, others[2:], named)  # after two buffers
+    window = (pair[::-1] for pair in cores.grouped_window(sizes)[1:])
+    output.copy_(cores.modulated_conv(x, offset, None, weight, None, *window, groups, offset_groups))
+
+
+def _modulated_deform_conv_forward(*arguments: Any, **named: Any) -> None:
+    x, weight, bias, _, offset, mask, output, _, *others = arguments
+    names = "kernel_h kernel_w stride_h stride_w pad_h pad_w dilation_h dilation_w group deformable_group with_bias"
+    *sizes, groups, offset_groups, with_bias = _in_order(names, others, named)
+    settings = *cores.grouped_window(sizes)[1:], groups, offset_groups
+    output.copy_(cores.modulated_conv(x, offset, mask, weight, bias if with_bias else None, *settings))
+
+
+def _dcn_v2_forward(x: Tensor, weight: Tensor, bias: Tensor, offset: Tensor, mask: Tensor, *others: int) -> Tensor:
+    return cores.dcn_v2(x, offset, mask, weight, bias, *cores.grouped_window(others[:8])[1:], *others[8:])
 
 
 def _masked_im2col_forward(
@@ -65,6 +74,9 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "ms_deform_attn_forward": ops.ms_deform_attn,
     "deform_conv_forward": _deform_conv_forward,
     "modulated_deform_conv_forward": _modulated_deform_conv_forward,
+    "deform_conv_forward_cuda": _deform_conv_forward,
+    "modulated_deform_conv_cuda_forward": _modulated_deform_conv_forward,
+    "dcn_v2_forward": _dcn_v2_forward,
     "masked_im2col_forward": _masked_im2col_forward,
     "masked_col2im_forward": _masked_col2im_forward,
     "tin_shift_forward": _tin_shift_forward,

@@ -1,6 +1,7 @@
 """Import hooks that give upstream's code a stand-in where its compiled extension is not built."""
 
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from importlib.abc import Loader, MetaPathFinder
@@ -11,16 +12,24 @@ import torch
 
 from deformkit_torch import nn
 from deformkit_torch.compat.extensions import StandIn
-from deformkit_torch.compat.rebinding import bound
+from deformkit_torch.compat.rebinding import bound, nested_code
+
+_EXTENSIONS = (".mmcv._ext", ".DCNv4.ext", ".deform_conv_cuda", ".deform_pool_cuda")
+
+
+def _is_imported_for(kernel: str) -> bool:
+    """Whether the module that is running an import calls this kernel. Many projects have an `_ext`."""
+    codes = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
+    importer = next((code for code in codes if code.co_name == "<module>"), None)
+    return importer is not None and any(kernel in code.co_names for code in nested_code(importer))
 
 
 class _StandInFinder(MetaPathFinder, Loader):
     """The last finder to be asked, so that an extension which is built always wins."""
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        is_extension = name in ("DCNv3", "MultiScaleDeformableAttention") or f".{name}".endswith(
-            (".mmcv._ext", ".DCNv4.ext")
-        )
+        is_extension = f".{name}".endswith(_EXTENSIONS) or name in ("DCNv3", "MultiScaleDeformableAttention")
+        is_extension = is_extension or (f".{name}".endswith("._ext") and _is_imported_for("dcn_v2_forward"))
         return ModuleSpec(name, self, is_package=name == "DCNv4") if is_extension or name == "DCNv4" else None
 
     def create_module(self, spec: ModuleSpec) -> ModuleType | None:
@@ -63,7 +72,7 @@ class _PatchingFinder(MetaPathFinder):
 
 @contextmanager
 def stand_in_extensions() -> Iterator[None]:
-    """Lets the block import mmcv.ops, DCNv4, InternImage's DCNv3 and Deformable DETR without their CUDA extensions.
+    """Lets the block import mmcv.ops, DCNv4, DCNv3, DCNv2 and Deformable DETR without their CUDA extensions.
 
     An extension that is built is used as ever. For a missing one, the forward passes of deformkit's operators run on
     its kernels, also after the block, and any other function raises MachineError when it is called.

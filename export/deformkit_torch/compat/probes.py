@@ -1,6 +1,7 @@
 """Test inputs for each of upstream's functions, in the order of its parameters."""
 
 from collections.abc import Callable, Iterator
+from itertools import product
 from typing import Any
 
 import torch
@@ -48,6 +49,24 @@ def _as_list(shapes: Tensor) -> list[tuple[int, ...]]:
     return [tuple(map(Extent, level)) for level in shapes.tolist()]
 
 
+def flat_attention(noise: Noise) -> Iterator[Arguments]:
+    for value, shapes, locations, weights in attention(noise):
+        yield value, _as_list(shapes), locations.flatten(3, 4), weights.flatten(3)
+
+
+def channels_first_attention(noise: Noise) -> Iterator[Arguments]:
+    # Models of this family mostly have one level, for which their code takes a way of its own.
+    for levels, queries, heads, points in (*_ATTENTION_SIZES, ([(9, 14)], 8, 2, 3)):
+        value, shapes, _, locations, weights = _attention_tensors(noise, 2, levels, queries, heads, len(levels), points)
+        yield value.permute(0, 2, 3, 1).contiguous(), shapes, locations, weights.flatten(3)
+
+
+def rf_detr_attention(noise: Noise) -> Iterator[Arguments]:
+    for value, shapes, locations, weights in channels_first_attention(noise):
+        for points, listed in product((locations, locations.flatten(3, 4)), (_as_list(shapes), None)):
+            yield value, shapes, points, weights, listed
+
+
 def attention_module(noise: Noise) -> Iterator[Arguments]:
     for value, shapes, *others in attention_function(noise):
         # With no self, so that a forward which depends on its module's state is not replaced.
@@ -83,6 +102,23 @@ def modulated_conv(noise: Noise) -> Iterator[Arguments]:
     *tensors, bias = _conv_tensors(noise)
     yield *tensors, bias, *_WINDOW, 2, 4
     yield *tensors, None, *_WINDOW, 2, 4
+
+
+def early_plain_conv(noise: Noise) -> Iterator[Arguments]:
+    x, offset, _, weight, _ = _conv_tensors(noise)
+    yield x, offset, weight, *_WINDOW, 2, 4, 64
+    yield x[:, :4], offset[:, :12], weight, *_WINDOW, 1, 1, 64  # all that Detectron2 takes on the CPU
+
+
+def square_conv(noise: Noise) -> Iterator[Arguments]:
+    x, offset, mask, weight, bias = _conv_tensors(noise)
+    for own_bias in (bias, None):
+        yield x, offset[:, :, :6, :6], mask[:, :, :6, :6], weight, own_bias, 2, 1, 3, 2, 4
+
+
+def dcn_v2(noise: Noise) -> Iterator[Arguments]:
+    x, offset, mask, _, bias = _conv_tensors(noise)
+    yield x, offset, mask, noise(6, 8, 3, 2), bias, *_WINDOW, 4
 
 
 def torchvision_conv(noise: Noise) -> Iterator[Arguments]:

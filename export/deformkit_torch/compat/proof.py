@@ -26,7 +26,7 @@ from deformkit_torch.compat.cores import cores_like
 from deformkit_torch.compat.extensions import KERNELS, call_kernel
 from deformkit_torch.compat.rebinding import bound, nested_code
 from deformkit_torch.compat.replacement import Replacement, body, is_autograd_function
-from deformkit_torch.compat.tracing import ARITHMETIC, COPIES, RECORDED_BUILTINS, Trace, recording
+from deformkit_torch.compat.tracing import ARITHMETIC, COPIES, RECORDED_BUILTINS, Trace, as_if_on_a_gpu, recording
 
 _TOLERANCE = 1e-4
 _GPU_TOLERANCE = 2e-3  # Upstream's matrix products may be in TF32.
@@ -54,7 +54,8 @@ def _untraced_kernel(name: str, /, *args: Any, **kwargs: Any) -> Any:
         if name in KERNELS:
             return call_kernel("The extension", name, *args, **kwargs)
         # A backward kernel takes the inputs and then the output's gradient. Only what is done with its results matters.
-        return [*map(torch.clone, _floats(args)[:-1])]
+        results = [*map(torch.clone, _floats(args)[:-1])]
+        return [results[index] for index in (0, 3, 4, 1, 2)] if name == "dcn_v2_backward" else results
 
 
 @contextmanager
@@ -155,11 +156,24 @@ def _require_gradients(replacement: Replacement, probe: Arguments) -> None:
         raise _Edited(f"its gradients are not those of {replacement.core.op_type}")
 
 
+def _refuses_the_device(replacement: Replacement, probes: list[Arguments]) -> bool:
+    """Many Functions raise unless their input is on a GPU. What one does take on this device must be right."""
+    refuses = False
+    for probe in probes if "is_cuda" in body(replacement.upstream).__code__.co_names else ():
+        try:
+            _require_result(replacement, probe, _traced(replacement, _copied(probe), Trace()))
+        except (NotImplementedError, AssertionError):
+            refuses = True
+    return refuses
+
+
 def _require_same(replacement: Replacement, probes: list[Arguments]) -> None:
     _require_no_flag(body(replacement.upstream))
     with ExitStack() as stack:
         if is_function := is_autograd_function(replacement.upstream):
             stack.enter_context(_on_stand_ins(replacement.upstream))
+            if _refuses_the_device(replacement, probes):
+                stack.enter_context(as_if_on_a_gpu())
         for probe in probes:
             _require_result(replacement, probe, _traced(replacement, _copied(probe), Trace()))
         _require_no_branch(replacement, probes[0])

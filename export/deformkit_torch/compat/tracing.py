@@ -50,6 +50,17 @@ def recording(trace: Trace | None) -> Iterator[None]:
         _trace.reset(token)
 
 
+@contextmanager
+def as_if_on_a_gpu() -> Iterator[None]:
+    """For a block, the code that is being recorded finds `is_cuda` true, in a backward pass too."""
+    actual: Any = Tensor.is_cuda
+    Tensor.is_cuda = property(lambda tensor: _trace.get() is not None or actual.__get__(tensor))  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        del Tensor.is_cuda
+
+
 class _Operations(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, dtype = func.overloadpacket.__name__.rstrip("_"), (kwargs or {}).get("dtype")

@@ -277,8 +277,7 @@ def test_edited_function_is_exported_as_it_is_with_a_warning(dynamo, x, tmp_path
 
 
 def test_function_out_of_reach_is_left_to_the_fusion(x, tmp_path):
-    export(InAList(), x, tmp_path / "m.onnx")
-    deformkit.convert(tmp_path / "m.onnx", tmp_path / "fused.onnx")
+    export(InAList(), x, tmp_path / "fused.onnx")
     assert operators_in(tmp_path / "fused.onnx") == ["MSDeformAttn"]
     assert max(compare_file(InAList(), 3 * x, tmp_path / "fused.onnx").values()) < 1e-5
 
@@ -310,7 +309,7 @@ def test_export_leaves_the_model_the_inputs_and_the_process_as_found(dynamo, fai
     model = Stateful()
     before = state()
     if fails:
-        with pytest.raises((RuntimeError, torch.onnx.OnnxExporterError)):
+        with pytest.raises(InputError, match="exporter failed"):
             export(model, x[:, :13], tmp_path / "m.onnx", dynamo=dynamo)
     else:
         assert len(export(model, x, tmp_path / "m.onnx", dynamo=dynamo, **BATCH).verified) > 1
