@@ -9,12 +9,13 @@ whose package is not installed keeps its line. docs/models.md says what to insta
 
 import argparse
 import csv
+import io
 import json
 import re
 import shlex
 import sys
 from collections.abc import Callable
-from contextlib import chdir
+from contextlib import chdir, redirect_stdout
 from functools import partial
 from importlib import metadata
 from pathlib import Path
@@ -23,7 +24,6 @@ from textwrap import shorten
 from typing import Any, NamedTuple
 
 from typer.main import get_command
-from typer.testing import CliRunner
 
 import deformkit
 import package_models
@@ -125,11 +125,11 @@ def run_row(name: str, folder: Path) -> dict[str, str]:
 
 def _export(arguments: list[str]) -> str:
     """Runs the command, and returns the exporter that it used."""
-    result = CliRunner().invoke(app, ["export", *arguments, "--json"], catch_exceptions=False)
-    report = json.loads(result.stdout)
-    if result.exit_code:
+    with redirect_stdout(io.StringIO()) as printed:
+        status = app(["export", *arguments, "--json"], standalone_mode=False)
+    print(report := json.loads(printed.getvalue()))
+    if status:
         raise RuntimeError(report["error"])
-    print(result.stderr, json.dumps(report))
     return report["adoption"]["exporter"]
 
 
