@@ -18,7 +18,7 @@ from deformkit.comparing.controls import Controls
 from deformkit.data.roles import BATCH_AXES
 from deformkit.graph.editing import Nodes, fix_names
 from deformkit.graph.model_file import CustomNode, ModelFile
-from deformkit.graph.queries import FLOAT, HALF_TYPES, inputs_of, values
+from deformkit.graph.queries import FLOAT, HALF_TYPES, infer_shapes, inputs_of, values
 from deformkit.graph.taps import Tap
 from deformkit.graph.weights import tensors
 from deformkit.graph.widening import widen, widened
@@ -69,6 +69,10 @@ class _Reference:
     def __init__(self, source: ModelFile, rounded: bool = False, shows: Iterable[str] = ()) -> None:
         self._source = source.copy()
         model = self._source.model
+        if any(node.op_type == "QuantizeLinear" for node in model.graph):
+            # The steps that it takes depend on the rounding before it, so two models must round alike.
+            rounded = True
+            infer_shapes(model)
         results = [value for node in model.graph.all_nodes() for value in node.outputs] if rounded else []
         halves = {value: value.dtype for value in results if isinstance(value.type, ir.TensorType)}
         widen(model)

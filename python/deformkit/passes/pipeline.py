@@ -21,6 +21,7 @@ from deformkit.passes.comparison import differences
 from deformkit.passes.convolutions import fold_convolutions
 from deformkit.passes.importing import import_nodes
 from deformkit.passes.level_tables import check_level_tables
+from deformkit.passes.multiples import simplify_multiples
 from deformkit.passes.probe import Probe
 from deformkit.runtimes.base import RuntimeFactory
 
@@ -56,6 +57,7 @@ def rewritten(
 ) -> ir.Model:
     """A copy after fusion and folding. A rewrite that differs from the original at unseen shapes is undone."""
     _normalise_nodes(source := source.copy())
+    simplify_multiples(source.model)
     attach_function_bodies(original := source.model)
     if portable:
         return original
