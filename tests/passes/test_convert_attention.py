@@ -220,13 +220,13 @@ def test_look_alikes_are_left_alone_with_the_reason(function, reason, tmp_path):
 
 
 def test_a_fusion_that_would_be_wrong_fails_its_proof(tmp_path, monkeypatch):
-    tables = writing._level_tables
+    tables = writing.level_tables
 
     def swap_height_and_width(nodes, *arguments):
         shapes, starts = tables(nodes, *arguments)
         return nodes.op("Gather", shapes, [1, 0], axis=1), starts
 
-    monkeypatch.setattr(writing, "_level_tables", swap_height_and_width)
+    monkeypatch.setattr(writing, "level_tables", swap_height_and_width)
     report, output = convert(export(classic, tmp_path, batch=2))
     assert (report.nodes, operators(output)["GridSample"]) == ({}, len(LEVELS))
 

@@ -172,10 +172,9 @@ def test_a_wrong_fold_is_undone_and_the_fusion_stays(tmp_path, monkeypatch):
 def test_a_fusion_that_fails_at_an_unseen_shape_is_undone(tmp_path, monkeypatch):
     right = fusing.write_fusion
 
-    def at_most_two_images(nodes, *arguments):
-        return nodes.op(
-            "Reshape", nodes.op("Slice", result := right(nodes, *arguments), [0], [2]), nodes.op("Shape", result)
-        )
+    def at_most_two_images(*arguments):
+        nodes, result = arguments[-1], right(*arguments)
+        return nodes.op("Reshape", nodes.op("Slice", result, [0], [2]), nodes.op("Shape", result))
 
     monkeypatch.setattr(fusing, "write_fusion", at_most_two_images)
     report, output = convert(export(classic, tmp_path))

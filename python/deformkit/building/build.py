@@ -29,11 +29,13 @@ class BuildReport:
     conversion: Conversion
 
     def as_json(self) -> dict[str, Any]:
-        return asdict(self) | {"profiles": profiles_as_json(self.profiles), "conversion": self.conversion.as_json()}
+        parts = {"profiles": profiles_as_json(self.profiles), "conversion": self.conversion.as_json()}
+        return asdict(self) | parts | {"notice": self.conversion.notice(self.plugin_layers)}
 
     def __str__(self) -> str:
         lines = [
-            f"Built {self.engine} with {self.tensorrt}: {self.size / 1e6:.1f} MB, {self.plugin_layers} plugin layers"
+            *filter(None, [self.conversion.notice(self.plugin_layers)]),
+            f"Built {self.engine} with {self.tensorrt}: {self.size / 1e6:.1f} MB, {self.plugin_layers} plugin layers",
         ]
         lines += [f"  for {format_profile(profile)}" for profile in self.profiles]
         lines += [f"  {line}" for line in self.conversion.lines()]

@@ -31,13 +31,15 @@ class ConvertReport:
     advice: list[str]  # on what that command needs
 
     def as_json(self) -> dict[str, Any]:
-        return {"model": self.model, "nodes": self.nodes, "trtexec": self.trtexec, **self.conversion.as_json()}
+        own = {"model": self.model, "nodes": self.nodes, "trtexec": self.trtexec}
+        return own | self.conversion.as_json() | {"notice": self.conversion.notice(len(self.nodes))}
 
     def __str__(self) -> str:
         nodes = ", ".join(f"{count} {name}" for name, count in self.nodes.items())
         done = [f"Wrote {self.model}", *self.conversion.lines(), f"deformkit nodes: {nodes or 'none'}"]
         building = ["For an engine, run `deformkit build` on it, or:", printable(self.trtexec), *self.advice]
-        return "\n".join(map("\n  ".join, (done, building)))
+        notice = self.conversion.notice(len(self.nodes))
+        return "\n".join([*filter(None, [notice]), *map("\n  ".join, (done, building))])
 
 
 def convert(

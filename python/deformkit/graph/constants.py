@@ -8,7 +8,7 @@ from deformkit.graph.queries import constant_of, extents, inputs_of, op_of
 # Not DequantizeLinear, which has to stay for TensorRT to see.
 _EVALUATED = (
     *("Add", "Cast", "Concat", "ConstantOfShape", "Div", "Expand", "Mul", "Neg", "Pow", "Reciprocal", "Reshape"),
-    *("Sqrt", "Squeeze", "Sub", "Unsqueeze"),
+    *("Sqrt", "Squeeze", "Sub", "Transpose", "Unsqueeze"),
 )
 
 

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 from deformkit.core.text import printable
 from deformkit.passes.precision import Layers
 
+RESAMPLING = "its samples go into something other than a weighted sum over points, as those of a flow warp do"
+
 
 class Change(NamedTuple):
     """Nodes that a pass replaced with one of deformkit's, or else left alone."""
@@ -46,6 +48,16 @@ class Conversion:
     def left_alone(self) -> list[Change]:
         return [change for change in (*self.imported, *self.fused, *self.folded) if not change.becomes]
 
+    def notice(self, custom_nodes: int) -> str | None:
+        """What a report says before all else, if the model seems to sample and none of that was fused."""
+        left = [change for change in self.fused if not change.becomes]
+        is_fused = any(change.becomes not in (None, "GridSample") for change in self.fused)
+        # Flow warps are no news in a model whose deformable layers are deformkit's already.
+        if is_fused or not left or (custom_nodes and all(change.detail == RESAMPLING for change in left)):
+            return None
+        places = "one place" if len(left) == 1 else f"{len(left)} places"
+        return f"Nothing was fused. The model samples in {places}, and none of that will run on deformkit's kernels"
+
     def as_json(self) -> dict[str, Any]:
         return {
             "adopted": [change._asdict() for change in self.imported if change.becomes],
@@ -65,9 +77,9 @@ class Conversion:
     def lines(self) -> list[str]:
         imported = Counter((change.op_type, change.becomes) for change in self.imported if change.becomes)
         lines = [f"imported {count} {theirs} as {ours}" for (theirs, ours), count in imported.items()]
-        if fused := [change for change in self.fused if change.becomes]:
-            samplers = sum(len(change.nodes) for change in fused)
-            lines.append(f"fused {samplers} GridSample into {len(fused)} MSDeformAttn, each proven on random tensors")
+        for theirs, ours in dict.fromkeys((change.op_type, change.becomes) for change in self.fused if change.becomes):
+            counts = [len(change.nodes) for change in self.fused if (change.op_type, change.becomes) == (theirs, ours)]
+            lines.append(f"fused {sum(counts)} {theirs} into {len(counts)} {ours}, each proven on random tensors")
         for operator in dict.fromkeys(change.becomes for change in self.folded if change.becomes):
             parts = Counter(change.detail for change in self.folded if change.becomes == operator)
             lines.append(f"folded into {operator}: {', '.join(f'{part} ({n})' for part, n in parts.items())}")

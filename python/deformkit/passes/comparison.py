@@ -21,13 +21,14 @@ from deformkit.passes.probe import Probe
 
 _TOLERANCE, _HALF_TOLERANCE = 1e-3, 2e-2  # weights that took in a scale have been rounded again
 _LOCAL_FACTOR = 10
+FUSED = ".fused"  # ends the name of a node that a fusion made
 
 
 def differences(probe: Probe, original: ir.Model) -> dict[str, str]:
-    """For each deformkit node of `probe.model` that does not give what `original` had in its place, the reason."""
+    """For each new or changed node of `probe.model` that does not give what `original` had in its place, the reason."""
     earlier = named_values(original.graph)
-    unchanged = {_signature(node) for node in original.graph if node.domain == DOMAIN}
-    nodes = [node for node in probe.model.graph if node.domain == DOMAIN and _signature(node) not in unchanged]
+    unchanged = set(map(_signature, filter(_is_ours, original.graph)))
+    nodes = [node for node in probe.model.graph if _is_ours(node) and _signature(node) not in unchanged]
     if not nodes:
         return {}
     tolerance = _HALF_TOLERANCE if any(value.dtype in HALF_TYPES for value in values(original)) else _TOLERANCE
@@ -55,6 +56,10 @@ def differences(probe: Probe, original: ir.Model) -> dict[str, str]:
     with suppress(Unsupported):
         probe.trials.unseen(lambda shapes: compare(nodes, shapes))
     return found
+
+
+def _is_ours(node: ir.Node) -> bool:
+    return node.domain == DOMAIN or str(node.name).endswith(FUSED)
 
 
 def _signature(node: ir.Node) -> tuple[object, ...]:

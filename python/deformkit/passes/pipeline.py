@@ -15,7 +15,6 @@ from deformkit.graph.model_file import ModelFile, validated
 from deformkit.graph.queries import name_of, unknown_operators
 from deformkit.onnx_graph import attach_function_bodies, node_attributes
 from deformkit.passes.attention.folding import fold_attention_inputs
-from deformkit.passes.attention.fusing import fuse_attention
 from deformkit.passes.changes import Change, Conversion
 from deformkit.passes.comparison import differences
 from deformkit.passes.convolutions import fold_convolutions
@@ -23,6 +22,7 @@ from deformkit.passes.importing import import_nodes
 from deformkit.passes.level_tables import check_level_tables
 from deformkit.passes.multiples import simplify_multiples
 from deformkit.passes.probe import Probe
+from deformkit.passes.sampling.fusing import allow_grid_samples, fuse_sampling
 from deformkit.runtimes.base import RuntimeFactory
 
 
@@ -61,6 +61,7 @@ def rewritten(
     attach_function_bodies(original := source.model)
     if portable:
         return original
+    allow_grid_samples(original)
     for node in original.graph.all_nodes():
         node.name = name_of(node)  # a fold may rename the output that an unnamed node goes by
     fix_names(original)
@@ -68,8 +69,8 @@ def rewritten(
     unfolded: dict[str, str] = {}
     while True:
         probe = Probe(source.path, model := original.clone(), profiles, open_runtime)
-        with step("Fusing attention"):
-            conversion.fused = fuse_attention(probe, unfused)
+        with step("Fusing"):
+            conversion.fused = fuse_sampling(probe, unfused)
         attach_function_bodies(model)  # shape inference goes through them
         with step("Folding"):
             conversion.folded = [*fold_attention_inputs(probe, unfolded), *fold_convolutions(model, unfolded)]

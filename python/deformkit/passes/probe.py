@@ -27,6 +27,10 @@ class Observation(NamedTuple):
     contents: dict[ir.Value, np.ndarray]
     shapes: dict[ir.Value, Shape]
 
+    def array(self, value: ir.Value) -> np.ndarray:
+        """The elements of a value that was observed, or is a constant."""
+        return np.asarray(self.contents[value] if value in self.contents else constant_of(value))
+
 
 class Probe:
     """Runs a model in fp32, at the shapes that `Trials` chooses."""
@@ -80,15 +84,18 @@ class Probe:
 
         return run
 
-    def run_nodes(
+    def open_nodes(
         self,
         nodes: Sequence[ir.Node],
         feed: Mapping[ir.Value, np.ndarray],
         results: Sequence[ir.Value],
         run: Observation,
         skipped: Mapping[ir.Node, ir.Value] | None = None,
-    ) -> list[np.ndarray]:
-        """Run some nodes alone in fp32, with the arguments that they had in `run`. `skipped` ones pass an input on."""
+    ) -> Callable[[Mapping[ir.Value, np.ndarray]], list[np.ndarray]]:
+        """A function that runs some nodes alone, on arrays like `feed`.
+
+        They run in fp32, with the arguments that they had in `run`. `skipped` ones pass an input on.
+        """
         copies = {
             value: ir.val(f"input{i}", FLOAT, ir.Shape(array.shape)) for i, (value, array) in enumerate(feed.items())
         }
@@ -97,22 +104,27 @@ class Probe:
 
         def copy_of(value: ir.Value | None) -> ir.Value | None:
             if value is not None and value not in copies:
-                array = np.asarray(run.contents[value] if value in run.contents else constant_of(value))
+                array = run.array(value)
                 array = array if array.dtype.kind in "biu" else array.astype(np.float32)
                 graph.append(ir.node("Constant", [], {"value": ir.tensor(array)}))
                 copies[value] = graph[-1].outputs[0]
             return None if value is None else copies[value]
 
         for node in nodes:
-            if passed := node.inputs[0] if node.op_type == "Cast" else (skipped or {}).get(node):
+            if passed := (skipped or {}).get(node):
                 copies[node.outputs[0]] = copies[passed]
                 continue
-            inputs, attributes = list(map(copy_of, node.inputs)), list(node.attributes.values())
-            graph.append(ir.Node(node.domain, node.op_type, inputs, attributes, num_outputs=len(node.outputs)))
+            op_type, inputs, attributes = node.op_type, node.inputs, list(node.attributes.values())
+            if op_type in ("Cast", "CastLike"):
+                to = ir.DataType(node.attributes.get_int("to") or node.outputs[0].dtype or FLOAT)
+                op_type, inputs = "Cast", inputs[:1]
+                attributes = [ir.AttrInt64("to", FLOAT if to.is_floating_point() else to)]
+            graph.append(ir.Node(node.domain, op_type, map(copy_of, inputs), attributes, num_outputs=len(node.outputs)))
             copies |= {old: new for old, new in zip(node.outputs, graph[-1].outputs, strict=True) if old not in feed}
         replace_outputs(graph, [copies[value] for value in results])
         runtime = self._open_runtime(validated(self.path, ir.Model(graph, ir_version=self.model.ir_version)))
-        return list(runtime.run(dict(zip(runtime.inputs, feed.values(), strict=True))).values())
+        names = dict(zip(runtime.inputs, feed, strict=True))
+        return lambda arrays: list(runtime.run({name: arrays[value] for name, value in names.items()}).values())
 
 
 def _draw(value: ir.Value, shape: Shape) -> np.ndarray:

@@ -77,6 +77,11 @@ class Trials:
         alone = (group for group in self._moves if len(group) == 1 or not any(self._extents[i].axis for i in group))
         return sum(map(len, alone)) == len(self._extents)
 
+    @property
+    def has_only_batches(self) -> bool:
+        """Whether every dynamic extent is an input's first."""
+        return not any(extent.axis for extent in self._extents)
+
     def dynamic_extents(self, shapes: dict[str, Shape]) -> set[int]:
         pairs = (pair for name, axes in self._axes.items() for pair in zip(axes, shapes[name], strict=True))
         return {size for key, size in pairs if not isinstance(key, int)}

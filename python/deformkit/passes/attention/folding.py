@@ -16,7 +16,15 @@ from deformkit.graph.dependence import SIZED_BY_VALUES, Dependence
 from deformkit.graph.editing import Nodes, set_attributes, tidy
 from deformkit.graph.queries import FLOAT, REFERENCE_POINTS, constant_of, inputs_of, name_of, op_of
 from deformkit.operators import DOMAIN
-from deformkit.passes.attention.regions import affine_step, ancestors, data_inputs, is_sequence, moves, nodes_between
+from deformkit.passes.attention.regions import (
+    REPEATS,
+    affine_step,
+    ancestors,
+    data_inputs,
+    is_sequence,
+    moves,
+    nodes_between,
+)
 from deformkit.passes.changes import Change, Unsupported
 from deformkit.passes.probe import Observation, Probe
 
@@ -87,7 +95,7 @@ def _observe(probe: Probe, origins: list[tuple[ir.Node, ir.Node]], variables: se
         if (value := stack.pop()) in seen:
             continue
         seen[value] = None
-        if (step := value.producer()) and (moves(step) or op_of(step) in _SCALINGS or affine_step(step)):
+        if (step := value.producer()) and (moves(step) or op_of(step) in (*_SCALINGS, *REPEATS) or affine_step(step)):
             stack += data_inputs(step)
             numbers = inputs_of(step) if step.op_type in _SCALINGS else inputs_of(step)[1:]
             wanted += [item for item in numbers if item not in variables]
@@ -142,18 +150,22 @@ class _InputFolder:
 
     def _try_references(self, centre: ir.Value, offsets: ir.Value, factors: list[ir.Value]) -> str | None:
         # The centre and the size of a box are cut from one tensor.
+        origins = ancestors(centre, repeated=True)
         shared = {
-            factor: [item.value for item in ancestors(factor, affine=True) if item in ancestors(centre)]
+            factor: [item.value for item in ancestors(factor, affine=True, repeated=True) if item in origins]
             for factor in factors
         }
         boxes = next((found[0] for found in shared.values() if found), None)
         numbers = [factor for factor in factors if not shared[factor]]
-        reference, width = self._earliest(boxes or centre), 4 if boxes else 2
-        shape = self.runs[0].shapes[reference]
-        levels = math.prod(shape[2:]) // width
-        if not self._holds_at_all_shapes(numbers, by_level=not boxes):
+        width, shapes = 4 if boxes else 2, self.runs[0].shapes
+        # A model may have repeated them for each point, as RF-DETR does.
+        for reference in (self._earliest(item.value) for item in ancestors(boxes or centre, repeated=True)):
+            levels = math.prod(shapes[reference][2:]) // width
+            if shapes[reference][-1:] == (width,) and levels in (1, len(self.runs[0].contents[self.table])):
+                break
+        else:
             return None
-        if reference is offsets or shape[-1:] != (width,) or levels not in (1, len(self.runs[0].contents[self.table])):
+        if reference is offsets or not self._holds_at_all_shapes(numbers, by_level=not boxes):
             return None
 
         def write(nodes: Nodes) -> list[ir.Value]:
@@ -236,7 +248,7 @@ class _InputFolder:
         nodes = Nodes()
         try:
             operands = write(nodes)
-            return self.probe.run_nodes([*steps, *nodes.nodes], feed, [result, *operands], run)
+            return self.probe.open_nodes([*steps, *nodes.nodes], feed, [result, *operands], run)(feed)
         finally:
             nodes.discard()
 

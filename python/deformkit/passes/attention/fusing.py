@@ -5,24 +5,22 @@ position and weight comes from, whatever reshapes an exporter used. The MSDeform
 only if it agrees with the region on random tensors, in trials that vary each dynamic extent alone.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping
+from functools import partial
 
-import numpy as np
 import onnx_ir as ir
 
 from deformkit.core.errors import DeformkitError
 from deformkit.core.progress import step
 from deformkit.graph.dependence import SIZED_BY_VALUES, Dependence
-from deformkit.graph.editing import Nodes, tidy
+from deformkit.graph.editing import tidy
 from deformkit.graph.queries import constant_of, infer_shapes, inputs_of, name_of, op_of
-from deformkit.passes.attention.regions import Region, data_inputs, find_regions, is_sequence, nodes_between
+from deformkit.passes.attention.regions import NESTED, Region, data_inputs, find_regions, is_sequence, nodes_between
 from deformkit.passes.attention.search import LayoutSearch
-from deformkit.passes.attention.writing import Fusion, fused_name, write_fusion
+from deformkit.passes.attention.writing import draw_grids, write_fusion
 from deformkit.passes.changes import Change, Unsupported
-from deformkit.passes.comparison import agree
 from deformkit.passes.probe import Observation, Probe
-
-_TOLERANCE = 2e-4  # a sample on a level 2000 wide is off by this much in fp32; a wrong layout is off by about 1
+from deformkit.passes.proofs import Proposal, commit, fused_name
 
 
 def fuse_attention(probe: Probe, vetoes: Mapping[str, str]) -> list[Change]:
@@ -32,7 +30,7 @@ def fuse_attention(probe: Probe, vetoes: Mapping[str, str]) -> list[Change]:
     if not samplers:
         return []
     infer_shapes(model)
-    refusals = {node: "it is inside a loop or a branch" for node in samplers if node.graph is not model.graph}
+    refusals = {node: NESTED for node in samplers if node.graph is not model.graph}
     regions, dependence = [], Dependence(model.graph)
     for region in list(find_regions([node for node in samplers if node not in refusals], refusals)):
         veto = next(filter(None, (vetoes.get(fused_name(level.sampler)) for level in region.levels)), None)
@@ -53,18 +51,12 @@ def fuse_attention(probe: Probe, vetoes: Mapping[str, str]) -> list[Change]:
     with step("Proving each fusion", len(regions)) as advance:
         for region in regions:
             try:
-                fusions.append(_proven_fusion(probe, region, runs))
+                fusions.append(_proven(probe, region, runs))
             except (Unsupported, DeformkitError) as reason:
                 refusals |= {level.sampler: str(reason) for level in region.levels}
             advance()
 
-    changes: list[Change] = []
-    # Last first: one attention's result may be the very tensor that the next one reads.
-    for fusion in reversed(fusions):
-        new = Nodes()
-        new.replace(fusion.result, write_fusion(new, fusion, probe, runs))
-        names = list(map(name_of, fusion.samplers))
-        changes.insert(0, Change("GridSample", names, "MSDeformAttn", f"points per level: {fusion.points}"))
+    changes = commit(fusions)
     tidy(model)
     for node in samplers:
         if node.graph is not None:
@@ -86,30 +78,19 @@ def _observe(probe: Probe, regions: list[Region]) -> list[Observation]:
     )
 
 
-def _proven_fusion(probe: Probe, region: Region, runs: list[Observation]) -> Fusion:
-    for total in reversed(region.sums):
-        for fusion in sorted(LayoutSearch(probe, region, total, runs).fusions(), key=lambda fusion: fusion.copies):
-            # The layouts come from the first run, so a wrong one fails sooner in the others.
-            if all(_agrees(fusion, probe, runs, run) for run in reversed(runs)):
-                return fusion
+def _proven(probe: Probe, region: Region, runs: list[Observation]) -> Proposal:
+    for proposal in _proposals(probe, region, runs):
+        if proposal.holds(probe, runs):
+            return proposal
     raise Unsupported("no MSDeformAttn gave the same numbers as its weighted sum")
 
 
-def _agrees(fusion: Fusion, probe: Probe, runs: Sequence[Observation], run: Observation) -> bool:
-    random = np.random.default_rng(0)
-    feed: dict[ir.Value, np.ndarray] = {}
-    for (source, _, _), _, _ in (*fusion.values, *fusion.weights):
-        feed[source] = random.random(run.shapes[source], np.float32) - 0.5
-    for (source, scale, shift), _, _ in fusion.locations:  # some lie outside the levels
-        feed[source] = (random.random(run.shapes[source], np.float32) * 2.4 - 1.2 - shift) / scale
-    nodes = Nodes()
-    fused = write_fusion(nodes, fusion, probe, runs)
-    try:
-        both = [*nodes_between(list(feed), [fusion.result]), *nodes.nodes]
-        expected, actual = probe.run_nodes(both, feed, [fusion.result, fused], run)
-    except DeformkitError:
-        return False
-    finally:
-        nodes.discard()
-    is_informative = expected.any() and np.isfinite(expected).all()
-    return bool(is_informative) and agree(expected, actual, _TOLERANCE)
+def _proposals(probe: Probe, region: Region, runs: list[Observation]) -> Iterator[Proposal]:
+    for total in reversed(region.sums):
+        for fusion in sorted(LayoutSearch(probe, region, total, runs).fusions(), key=lambda fusion: fusion.copies):
+            values = [operand.source.value for operand in (*fusion.values, *fusion.weights)]
+            grids = [operand.source for operand in fusion.locations]
+            old = nodes_between([*values, *(grid.value for grid in grids)], [fusion.result])
+            write, draw = partial(write_fusion, fusion, probe, runs), partial(draw_grids, grids)
+            detail = f"points per level: {fusion.points}"
+            yield Proposal(fusion.samplers, "MSDeformAttn", old, fusion.result, write, values, draw, detail)

@@ -1,6 +1,8 @@
 """Recognise a rearrangement from the indices that it produces, and write it as a Reshape and a Transpose."""
 
+import itertools
 import math
+from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -9,6 +11,9 @@ import onnx_ir as ir
 
 from deformkit.core.shapes import Shape
 from deformkit.graph.editing import Nodes
+from deformkit.graph.queries import extents
+from deformkit.passes.attention.regions import rearrangements
+from deformkit.passes.probe import Observation
 
 
 class Layout(NamedTuple):
@@ -72,3 +77,56 @@ def find_layout(indices: np.ndarray, stored: Shape) -> Layout | None:
     if order[0] != 0 or not np.array_equal(indices.transpose(order).ravel(), np.arange(indices.size)):
         return None
     return Layout(indices.shape, order, stored)
+
+
+class Ending(NamedTuple):
+    """How the output of a new node may become `result`."""
+
+    result: ir.Value
+    order: list[int] | None  # of a Transpose
+    shape: list[int | tuple[ir.Value, int]] | None  # of a Reshape: numbers, and axes of other tensors
+
+    def write(self, nodes: Nodes, value: ir.Value, dtype: ir.DataType) -> ir.Value:
+        """`dtype` is the result's, if the file does not say."""
+        value = nodes.cast(value, self.result.dtype or dtype)
+        value = nodes.op("Transpose", value, perm=self.order) if self.order else value
+        if self.shape is None:
+            return value
+        parts = (
+            [item] if isinstance(item, int) else nodes.op("Shape", item[0], start=item[1], end=item[1] + 1)
+            for item in self.shape
+        )
+        is_fixed = all(isinstance(item, int) for item in self.shape)
+        return nodes.op("Reshape", value, self.shape if is_fixed else nodes.op("Concat", *parts, axis=0))
+
+
+def endings(
+    value: ir.Value, shapes: Sequence[Shape], order: list[int], sources: list[ir.Value], runs: Sequence[Observation]
+) -> list[Ending]:
+    """The forms of `value` that could be an output of `shapes`, one for each run, as it is or transposed to `order`.
+
+    The cheapest come first. Dynamic extents are read off `sources`.
+    """
+    found = []
+    axes = {
+        tuple(run.shapes[source][axis] for run in runs): (source, axis)
+        for source in sources
+        for axis in range(len(runs[0].shapes[source]))
+    }
+    for form, turn in itertools.product(reversed(rearrangements(value)), (None, order)):
+        given = [tuple(shape[axis] for axis in turn) if turn else shape for shape in shapes]
+        wanted = [run.shapes[form] for run in runs]
+        if given == wanted:
+            found.append(Ending(form, turn, None))
+        elif all(map(is_regrouping, given, wanted)):
+            shape: list[int | tuple[ir.Value, int]] = []
+            for seen, declared in zip(zip(*wanted, strict=True), extents(form) or itertools.repeat(-1), strict=False):
+                shape.append(seen[0] if declared >= 0 else axes.get(seen, -1 if len(set(seen)) > 1 else seen[0]))
+            found += [Ending(form, turn, shape)] * (shape.count(-1) < 2)
+    return sorted(found, key=lambda ending: (ending.order is not None, ending.shape is not None))
+
+
+def is_regrouping(first: Shape, second: Shape) -> bool:
+    """Whether one shape comes from the other by splitting and joining axes."""
+    sizes = sorted({math.prod(shape[:axis]) for shape in (first, second) for axis in range(len(shape) + 1)})
+    return math.prod(first) == math.prod(second) > 0 and not any(b % a for a, b in itertools.pairwise(sizes))

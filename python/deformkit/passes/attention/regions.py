@@ -8,16 +8,24 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from deformkit.graph.queries import FLOAT_TYPES, constant_of, inputs_of, only_reader, op_of
-from deformkit.passes.changes import Unsupported
+from deformkit.passes.changes import RESAMPLING, Unsupported
 
+NESTED = "it is inside a loop or a branch"
+QUANTIZED = (
+    "its samples are quantized before they are summed, which no fused node can do. "
+    "Convert the float model first, and quantize only its Conv, MatMul and Gemm nodes"
+)
+QUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
 # These only move or select the elements of their first input.
 _MOVES = (
     *("Flatten", "Gather", "Identity", "Reshape", "SequenceAt", "Slice", "Split", "SplitToSequence", "Squeeze"),
     *("Transpose", "Unsqueeze"),
 )
+REPEATS = ("Expand", "Tile")
 _REALS = (*FLOAT_TYPES, ir.DataType.DOUBLE)  # the TorchScript exporter promotes some coordinates to fp64
 _PRODUCTS = ("Mul", "MatMul", "Einsum")
 _SUMS = ("ReduceSum", "Add", "Sum")
+_REDUCTIONS = ("ReduceSum", "MatMul", "Einsum")
 
 
 class Ancestor(NamedTuple):
@@ -92,15 +100,21 @@ def is_sequence(value: ir.Value) -> bool:
     return (node := value.producer()) is not None and node.op_type == "SplitToSequence"
 
 
-def ancestors(value: ir.Value, affine: bool = False) -> list[Ancestor]:
+def ancestors(value: ir.Value, affine: bool = False, repeated: bool = False) -> list[Ancestor]:
+    """The options also look through arithmetic with one constant, and through nodes that repeat elements."""
     chain = [Ancestor(value)]
     while node := chain[-1].value.producer():
-        step = Ancestor(inputs_of(node)[0]) if moves(node) else affine_step(node) if affine else None
+        is_copy = moves(node) or (repeated and op_of(node) in REPEATS)
+        step = Ancestor(inputs_of(node)[0]) if is_copy else affine_step(node) if affine else None
         if step is None:
             break
         _, scale, shift = chain[-1]
         chain.append(Ancestor(step.value, scale * step.scale, scale * step.shift + shift))
     return [item for item in chain if not is_sequence(item.value)]
+
+
+def shared(chains: list[list[Ancestor]]) -> list[Ancestor]:
+    return [item for item in chains[0] if all(item in chain for chain in chains)]
 
 
 def rearrangements(value: ir.Value) -> list[ir.Value]:
@@ -113,22 +127,27 @@ def rearrangements(value: ir.Value) -> list[ir.Value]:
 
 def _follow(sampler: ir.Node) -> tuple[ir.Value, list[ir.Node]]:
     """The weights that a GridSample's result is multiplied by, and the nodes that it passes through."""
-    attributes = sampler.attributes
-    if attributes.get_string("mode", "linear") not in ("linear", "bilinear"):
-        raise Unsupported("it is not bilinear")
-    if attributes.get_string("padding_mode", "zeros") != "zeros" or attributes.get_int("align_corners") == 1:
-        raise Unsupported("deformable attention pads with zeros, and does not align corners")
     value, weights, path = sampler.outputs[0], None, []
     while node := only_reader(value):
         if weights is None and op_of(node) in _PRODUCTS and len(set(node.inputs)) == 2:
             weights = next(operand for operand in inputs_of(node) if operand is not value)
-        elif not (moves(node) or op_of(node) == "Concat" or (weights is not None and op_of(node) in _SUMS)):
+        elif not (moves(node) or op_of(node) in ("Concat", *QUANTIZERS, *(() if weights is None else _SUMS))):
             break
         path.append(node)
         value = node.outputs[0]
-    if weights is None:
-        raise Unsupported("its samples are used for something other than a weighted sum")
-    return weights, path
+    # An Add alone blends warped images, and sums over no points.
+    summed = next((index for index, node in enumerate(path) if node.op_type in _REDUCTIONS), None)
+    if weights is None or summed is None:
+        raise Unsupported(RESAMPLING)
+    end = next((index for index, node in enumerate(path) if node.op_type in QUANTIZERS), len(path))
+    if end < summed:
+        raise Unsupported(QUANTIZED)
+    attributes = sampler.attributes
+    if attributes.get_string("mode", "linear") not in ("linear", "bilinear"):
+        raise Unsupported("it is not bilinear")
+    if attributes.get_string("padding_mode", "zeros") != "zeros" or attributes.get_int("align_corners") == 1:
+        raise Unsupported("each of deformkit's kernels pads with zeros, and does not align corners")
+    return weights, path[:end]
 
 
 def find_regions(samplers: list[ir.Node], refusals: dict[ir.Node, str]) -> Iterator[Region]:
@@ -158,7 +177,7 @@ def find_regions(samplers: list[ir.Node], refusals: dict[ir.Node, str]) -> Itera
         if sums[sampler]:
             groups[sums[sampler][-1]].append(sampler)
         else:
-            refusals[sampler] = "its samples are used for something other than a weighted sum"
+            refusals[sampler] = RESAMPLING
     for group in groups.values():
         levels = []
         for sampler in group:

@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from deformkit.passes.attention.layouts import Layout, find_layout
-from deformkit.passes.attention.regions import Ancestor, Region, affine_step, nodes_between, rearrangements
+from deformkit.passes.attention.regions import Ancestor, Region, affine_step, nodes_between, rearrangements, shared
 from deformkit.passes.attention.writing import Fusion, Operand
 from deformkit.passes.changes import Unsupported
 from deformkit.passes.probe import Observation, Probe
@@ -68,7 +68,8 @@ class LayoutSearch:
 
         def run(part: Callable[[np.ndarray], np.ndarray]) -> list[np.ndarray]:
             feed = {value: part(array).astype(np.float32) for value, array in numbers.items()} | others
-            return [array.astype(np.int32) for array in self.probe.run_nodes(nodes, feed, results, self.run, moves)]
+            arrays = self.probe.open_nodes(nodes, feed, results, self.run, moves)(feed)
+            return [array.astype(np.int32) for array in arrays]
 
         if max(array.max() for array in numbers.values()) < _EXACT_INTEGERS:
             return run(lambda array: array)
@@ -114,9 +115,9 @@ class LayoutSearch:
     def _order(self) -> list[int]:
         """The levels in the order in which they lie in the value tensor."""
         chains = [level.values for level in self.levels]
-        if not (shared := _shared(chains)):
+        if not (common := shared(chains)):
             return list(range(len(chains)))
-        return np.argsort([trace.flat[0] for trace in self._trace(shared[0], chains)], kind="stable").tolist()
+        return np.argsort([trace.flat[0] for trace in self._trace(common[0], chains)], kind="stable").tolist()
 
     def _trace(self, source: Ancestor, chains: list[list[Ancestor]]) -> list[np.ndarray]:
         """For each element of each level's operand, its number in `source`."""
@@ -153,7 +154,7 @@ class LayoutSearch:
     ) -> Iterator[list[tuple[Ancestor, np.ndarray, list[int]]]]:
         """Sources, each with the numbers of its elements as [B, length, ...] and the last extents that it must get."""
         # Those that need no arithmetic come first, and of those the earliest, which leaves most to be removed.
-        ranked = sorted(_shared(chains), key=lambda item: (item.scale, item.shift) == (2, -1))
+        ranked = sorted(shared(chains), key=lambda item: (item.scale, item.shift) == (2, -1))
         for source in reversed(ranked):
             if math.prod(self.run.shapes[source.value]) == sum(array.size for array in numbers):
                 traces = self._trace(source, chains)
@@ -195,7 +196,3 @@ class LayoutSearch:
                     return operands
                 best = best or operands
         return best
-
-
-def _shared(chains: list[list[Ancestor]]) -> list[Ancestor]:
-    return [item for item in chains[0] if all(item in chain for chain in chains)]

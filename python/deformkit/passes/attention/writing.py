@@ -8,10 +8,11 @@ import numpy as np
 import onnx_ir as ir
 
 from deformkit.graph.editing import Nodes
-from deformkit.graph.queries import FLOAT, extents, inputs_of, name_of, op_of
+from deformkit.graph.queries import FLOAT, extents, inputs_of, op_of
 from deformkit.passes.attention.layouts import Layout
 from deformkit.passes.attention.regions import Ancestor
 from deformkit.passes.probe import Observation, Probe
+from deformkit.passes.proofs import fused_name
 
 
 class Operand(NamedTuple):
@@ -42,27 +43,27 @@ class Fusion:
         )
 
 
-def fused_name(sampler: ir.Node) -> str:
-    return f"{name_of(sampler)}.fused"
+def draw_grids(grids: list[Ancestor], run: Observation, random: np.random.Generator) -> dict[ir.Value, np.ndarray]:
+    """Some of the positions lie outside the levels."""
+    return {
+        source: (random.random(run.shapes[source], np.float32) * 2.4 - 1.2 - shift) / scale
+        for source, scale, shift in grids
+    }
 
 
-def write_fusion(nodes: Nodes, fusion: Fusion, probe: Probe, runs: Sequence[Observation]) -> ir.Value:
+def write_fusion(fusion: Fusion, probe: Probe, runs: Sequence[Observation], nodes: Nodes) -> ir.Value:
     dtype = inputs_of(fusion.samplers[0])[0].dtype or FLOAT
 
     def read(operands: list[Operand], axis: int, kind: ir.DataType, is_grid: bool = False) -> ir.Value:
         parts = []
-        for (source, scale, shift), layout, last_extents in operands:
-            part = nodes.cast(source, kind)
-            if is_grid and scale != 2:  # a grid runs from -1 to 1, and a location from 0 to 1
-                part = nodes.op("Mul", part, np.float32(scale / 2))
-            if is_grid and shift != -1:
-                part = nodes.op("Add", part, np.float32((shift + 1) / 2))
+        for source, layout, last_extents in operands:
+            part = read_locations(nodes, source) if is_grid else nodes.cast(source.value, kind)
             parts.append(layout.read(nodes, part, last_extents))
         return parts[0] if len(parts) == 1 else nodes.op("Concat", *parts, axis=axis)
 
     inputs = [
         read(fusion.values, 1, dtype),
-        *_level_tables(nodes, [inputs_of(sampler)[0] for sampler in fusion.samplers], probe, runs),
+        *level_tables(nodes, [inputs_of(sampler)[0] for sampler in fusion.samplers], probe, runs),
         read(fusion.locations, 3, FLOAT, is_grid=True),
         read(fusion.weights, 3, FLOAT),
     ]
@@ -71,7 +72,14 @@ def write_fusion(nodes: Nodes, fusion: Fusion, probe: Probe, runs: Sequence[Obse
     return fusion.result_layout.write(nodes, nodes.cast(output, fusion.result.dtype or dtype))
 
 
-def _level_tables(
+def read_locations(nodes: Nodes, grid: Ancestor) -> ir.Value:
+    """A grid runs from -1 to 1, and a location from 0 to 1."""
+    value = nodes.cast(grid.value, FLOAT)
+    value = value if grid.scale == 2 else nodes.op("Mul", value, np.float32(grid.scale / 2))
+    return value if grid.shift == -1 else nodes.op("Add", value, np.float32((grid.shift + 1) / 2))
+
+
+def level_tables(
     nodes: Nodes, images: list[ir.Value], probe: Probe, runs: Sequence[Observation]
 ) -> tuple[ir.Value, ir.Value]:
     """spatial_shapes and level_start_index, as constants only if no input shape can change them."""

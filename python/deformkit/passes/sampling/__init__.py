@@ -1,0 +1,1 @@
+"""Recognise sampling that is written in standard nodes."""
