@@ -67,6 +67,19 @@ def _psamask_forward(x: Tensor, output: Tensor, psa_type: int, h_mask: int, w_ma
     output.copy_(cores.psa_mask(x, psa_type, (h_mask, w_mask)))
 
 
+def _nms(boxes: Tensor, scores: Tensor, iou_threshold: float, offset: int) -> Tensor:
+    boxes, scores = boxes[None, :, None], scores[None, :, None]
+    kept = ops.batched_nms(boxes, scores, iou_threshold=iou_threshold, box_offset=bool(offset))[0, :, 0]
+    return kept[kept >= 0].long()
+
+
+def _roi_align_forward(x: Tensor, rois: Tensor, output: Tensor, *_argmax: Tensor, **named: Any) -> None:
+    size, mode = (named["aligned_height"], named["aligned_width"]), "avg" if named["pool_mode"] else "max"
+    output.copy_(
+        ops.roi_align(x, rois, size, named["spatial_scale"], named["sampling_ratio"], named["aligned"], mode=mode)
+    )
+
+
 KERNELS: dict[str, Callable[..., Any]] = {
     "dcnv3_forward": cores.dcnv3,
     "dcnv4_forward": _dcnv4_forward,
@@ -79,6 +92,8 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "dcn_v2_forward": _dcn_v2_forward,
     "masked_im2col_forward": _masked_im2col_forward,
     "masked_col2im_forward": _masked_col2im_forward,
+    "nms": _nms,
+    "roi_align_forward": _roi_align_forward,
     "tin_shift_forward": _tin_shift_forward,
     "psamask_forward": _psamask_forward,
 }

@@ -203,8 +203,8 @@ def test_accelerated_mmcv_model_trains_compiles_and_pickles(mmcv):
 
 
 def test_other_mmcv_operators_say_that_they_are_not_built(mmcv):
-    with pytest.raises(MachineError, match=r"mmcv\._ext is not built.* nms"):
-        mmcv.nms(torch.rand(3, 4), torch.rand(3), 0.5)
+    with pytest.raises(MachineError, match=r"mmcv\._ext is not built.* softnms"):
+        mmcv.soft_nms(torch.rand(3, 4), torch.rand(3), 0.5)
 
 
 def test_mmaction_temporal_interlace(mmcv, tmp_path):
