@@ -54,3 +54,11 @@ def mmdeploy_case(folder):
     """A file, inputs, and the right answer."""
     path, feed = mmdeploy_file(folder / "theirs.onnx"), {"x": draw(2, 8, 6, 7)}
     return path, feed, run_stock(convert(path, portable=True)[1], feed)[0]
+
+
+def file_of(folder, nodes, feed, outputs, opset=11, **weights):
+    """A file whose inputs have the shapes and types of `feed`. `outputs` is their declaration, or the rank of `y`."""
+    kinds = {"f": "float", "i": "int64"}
+    inputs = ", ".join(f"{kinds[a.dtype.kind]}[{', '.join(map(str, a.shape))}] {name}" for name, a in feed.items())
+    outputs = outputs if isinstance(outputs, str) else f"float[{', '.join('?' * outputs)}] y"
+    return write(folder / "m.onnx", f"g ({inputs}) => ({outputs}) {{ {nodes} }}", opset, **weights)

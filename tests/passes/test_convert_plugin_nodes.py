@@ -10,15 +10,8 @@ import deformkit
 from cases import assert_accurate
 from deformkit import InputError
 from deformkit_torch import ops
-from foreign_files import convert, operators, run_kernels, run_stock, write
+from foreign_files import convert, file_of, operators, run_kernels, run_stock
 from model_files import draw
-
-
-def file_of(folder, nodes, feed, rank, opset=11, **weights):
-    inputs = ", ".join(f"float[{', '.join(map(str, array.shape))}] {name}" for name, array in feed.items())
-    return write(
-        folder / "m.onnx", f"g ({inputs}) => (float[{', '.join('?' * rank)}] y) {{ {nodes} }}", opset, **weights
-    )
 
 
 def assert_gives(path, feed, expected, op_type):
@@ -110,6 +103,21 @@ def test_bevformer_attention(anchors, table, tmp_path):
     weights = logits.softmax(-1).view(2, 6, 3, 2, 4)
     expected = ops.ms_deform_attn(value, torch.from_numpy(levels), torch.tensor([0, 35]), locations, weights)
     assert_gives(file_of(tmp_path, nodes, feed, 4, 13, levels=levels), feed, expected.view(2, 6, 3, 8), "MSDeformAttn")
+
+
+def test_sparse4d_aggregation(tmp_path):
+    tables = {"shapes": np.int32([[[5, 7], [3, 4]]] * 3), "starts": np.int32([[0, 35], [47, 82], [94, 129]])}
+    feed = {"value": draw(2, 141, 16), "where": draw(2, 6, 5, 3, 2, scale=0.4) + 0.5, "w": draw(2, 6, 5, 3, 2, 4)}
+    node = "y = custom.DeformableAttentionAggrPlugin (value, shapes, starts, where, w)"
+    value, where, weights = map(torch.from_numpy, feed.values())
+    expected = 0
+    for index, part in enumerate(value.split([35, 12] * 3, 1)):
+        camera, level = divmod(index, 2)
+        image, points = part.mT.unflatten(2, tables["shapes"][camera, level].tolist()), where[..., camera, :]
+        share = weights[:, :, :, camera, level] * ((points > 0) & (points < 1)).all(-1, keepdim=True)
+        samples = F.grid_sample(image, 2 * points - 1, align_corners=False).permute(0, 2, 3, 1)
+        expected += (samples * share.repeat_interleave(4, -1)).sum(2)
+    assert_gives(file_of(tmp_path, node, feed, 3, 15, **tables), feed, expected, "DeformAggregation")
 
 
 PACKED = draw(2, 36, 5, 13, scale=2)

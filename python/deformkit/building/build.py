@@ -15,6 +15,7 @@ from deformkit.graph.queries import node_label
 from deformkit.graph.saving import serializable
 from deformkit.passes.changes import Conversion
 from deformkit.passes.inlining import inlined, nested_nodes
+from deformkit.passes.lowering import lowered
 from deformkit.runtimes.tensorrt.note import EngineNote
 
 
@@ -78,6 +79,11 @@ def build(
             warnings.append(f"{sdk.NAME} keeps no timing cache, so {cache} was neither read nor written")
             cache = None
         source, conversion = converted(source, profiles, precision, portable, feeds)
+        if sdk.IS_RTX:
+            source, changes = lowered(source)
+            conversion.imported += changes
+            if portable and (plugins := " and ".join(source.operator_counts)):
+                warnings.append(f"This engine needs the plugin for {plugins}: {sdk.NAME} has no such layer of its own")
 
         def write(source: ModelFile) -> int:
             source.model.graph.name = EngineNote(

@@ -25,6 +25,7 @@ from deformkit.graph.queries import unknown_operators
 from deformkit.graph.saving import serializable
 from deformkit.passes.changes import Conversion
 from deformkit.passes.inlining import inlined, nested_nodes
+from deformkit.passes.lowering import lowerable_nodes
 from deformkit.passes.pipeline import imported
 from deformkit.runtimes.base import CUDA, Runtime, Settings
 from deformkit.runtimes.ort.runtime import OrtRuntime
@@ -126,9 +127,11 @@ def _check(
 
     def as_built() -> ModelFile:
         built = tested.custom_nodes if tested else None
-        if built is None or sum(built.values()) == len(source.custom_nodes):
+        missing = len(source.custom_nodes) - sum((built or {}).values())
+        counts = missing, missing + len(lowerable_nodes(source.model))  # which are plugins in TensorRT-RTX
+        if built is None or 0 in counts:
             return ready
-        if sum(built.values()) + len(nested_nodes(source)) == len(source.custom_nodes):
+        if len(nested_nodes(source)) in counts:
             return inlined(ready.copy(), only_nested=True)
         return optimised(original, Conversion(), known, precision, True, feeds, kept=kept)
 

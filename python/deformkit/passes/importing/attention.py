@@ -1,4 +1,4 @@
-"""Multi-scale deformable attention, as mmdeploy, NVIDIA and BEVFormer_tensorrt write it."""
+"""Multi-scale deformable attention, as mmdeploy, NVIDIA, BEVFormer_tensorrt and SparseEnd2End write it."""
 
 import numpy as np
 import onnx_ir as ir
@@ -64,3 +64,20 @@ def bevformer_attention(source: Importer) -> ir.Value:
         inputs = [locations, source.cast(logits, FLOAT)]
     output = source.become("MSDeformAttn", value, shapes, starts, *inputs, points_per_level=[points], softmax=1)
     return _by_head(source, output)
+
+
+def aggregation(source: Importer) -> ir.Value:
+    """Sparse4D's, with K cameras: value [N, S, C], tables [K, L, 2] and [K, L], and weights [N, Q, P, K, L, M]."""
+    value, shapes, starts, locations, weights = source.inputs(
+        "value spatial_shapes level_start_index locations weights"
+    )
+    source.allow_only()
+    if source.rank(value) != 3 or source.rank(weights) != 6:
+        raise InputError("its value must be [N, S, C], and its weights [N, Q, P, cameras, levels, groups]")
+    groups = source.fixed_extent(weights, -1, "groups")
+    value, weights = (
+        source.op("Reshape", value, [0, 0, groups, -1]),
+        source.op("Reshape", weights, [0, 0, 0, -1, groups]),
+    )
+    shapes, starts = source.op("Reshape", shapes, [-1, 2]), source.op("Reshape", starts, [-1])
+    return source.become("DeformAggregation", value, shapes, starts, locations, weights, drop_outside=1)

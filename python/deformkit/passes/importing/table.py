@@ -13,7 +13,7 @@ from deformkit.onnx_graph import attach_function_bodies
 from deformkit.onnx_graph.bodies import MINIMUM_OPSET
 from deformkit.operators import DOMAIN
 from deformkit.passes.changes import Change, Unsupported
-from deformkit.passes.importing import attention, convolutions, dcn, mmcv, samplers
+from deformkit.passes.importing import attention, convolutions, dcn, mmcv, mmdeploy, samplers
 from deformkit.passes.importing.importer import Importer
 from deformkit.passes.probe import Probe
 
@@ -37,6 +37,14 @@ _IMPORTERS: dict[str, _Function] = {
     "TRTDCNv3": dcn.dcnv3,
     "DCNv4_Plugin": dcn.dcnv4,
     "DCNv4FuseOffset_Plugin": dcn.dcnv4_of_one_tensor,
+    "DeformableAttentionAggrPlugin": attention.aggregation,
+    "TRTInstanceNormalization": mmdeploy.instance_norm,
+    "GatherTopk": mmdeploy.gather_topk,
+    "GridPriorsTRT": mmdeploy.grid_priors,
+    "ScaledDotProductAttentionTRT": mmdeploy.dot_product_attention,
+    "TRTBatchedNMS": mmdeploy.batched_nms,
+    "MMCVRoiAlign": mmdeploy.roi_align,
+    "MMCVMultiLevelRoiAlign": mmdeploy.multi_level_roi_align,
 }
 _BEVFORMER: dict[str, _Function] = {
     "ModulatedDeformableConv2dTRT": convolutions.modulated_deform_conv,
