@@ -1,23 +1,22 @@
 """Runs an ONNX file and a model on the same inputs, and compares their outputs."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import count
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
-from deformkit.comparing.choices import Choice
 from deformkit.comparing.compare import Outcome, Status, compare, model_tolerance
+from deformkit.comparing.controls import choosing_nodes
 from deformkit.comparing.reference import Kernels, dtypes_in
 from deformkit.core.errors import DeformkitError, InputError
 from deformkit.core.shapes import Profile, Shape, ShapeRange
 from deformkit.graph.model_file import ModelFile
-from deformkit_torch.common.calling import Call, named_tensors, tensors_in
+from deformkit_torch.common.calling import Call, as_array, named_tensors, tensors_in
 from deformkit_torch.exporting.sizes import Shapes
+from deformkit_torch.exporting.ties import SameTies
 
 Bounds = Mapping[tuple[str, int], tuple[int | None, int | None]]  # by input and axis
 _Arrays = Mapping[str, np.ndarray]
@@ -25,12 +24,8 @@ _Arrays = Mapping[str, np.ndarray]
 _RANDOM_OPERATORS = ("Bernoulli", "Multinomial", "Random")
 
 
-def _array(tensor: Tensor) -> np.ndarray:
-    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
-
-
 def run_model(model: nn.Module, call: Call) -> _Arrays:
-    return {name: _array(tensor) for name, tensor in named_tensors(call.run(model)).items()}
+    return {name: as_array(tensor) for name, tensor in named_tensors(call.run(model)).items()}
 
 
 def _compare(actual: np.ndarray, expected: np.ndarray, tolerance: float) -> Outcome:
@@ -50,31 +45,6 @@ def first_failure(outcomes: Mapping[str, Outcome]) -> str | None:
     return next(failures, None)
 
 
-class _SameTies(TorchFunctionMode):
-    """Makes torch.topk settle near ties as another run did, since rounding decides those and all that follows them.
-
-    Those of its `choices` that do not pick the top values, to within `tolerance`, are ignored.
-    """
-
-    def __init__(self, choices: Iterable[Choice], tolerance: float) -> None:
-        super().__init__()
-        self.choices, self.tolerance = list(choices), tolerance
-
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if func in (torch.topk, Tensor.topk):
-            named = dict(zip(("input", "k", "dim"), args, strict=False)) | (kwargs or {})
-            scores, axis = named["input"], named.get("dim", -1)
-            margin = self.tolerance * result.values.nan_to_num(0, 0, 0).abs().sum() / max(result.values.numel(), 1)
-            for choice in self.choices:
-                if choice.scores.shape == scores.movedim(axis, -1).shape:
-                    indices = torch.tensor(choice.indices, device=scores.device).movedim(-1, axis)
-                    values = scores.gather(axis, indices)
-                    if values.shape == result.values.shape and torch.allclose(values, result.values, 0, float(margin)):
-                        return torch.return_types.topk((values, indices))
-        return result
-
-
 class NotComparable(Exception):
     pass
 
@@ -86,6 +56,7 @@ class Comparison:
         self.model, self.example, self.inputs = model, example, source.inputs
         graph, tensors = source.model.graph, tensors_in(example)
         self.outputs = [str(value.name) for value in graph.outputs]
+        self._choosers = choosing_nodes(source.model)
         self.is_random = any(node.op_type.startswith(_RANDOM_OPERATORS) for node in graph.all_nodes())
         # The TorchScript exporter drops the inputs that are not used.
         names = list(self.inputs) if len(self.inputs) == len(tensors) else list(input_names)[: len(tensors)]
@@ -102,7 +73,7 @@ class Comparison:
 
     def feed(self, call: Call) -> dict[str, np.ndarray]:
         tensors = tensors_in(call)
-        return {name: _array(tensors[position]) for name, position in self.positions.items()}
+        return {name: as_array(tensors[position]) for name, position in self.positions.items()}
 
     def shapes(self, call: Call) -> Shapes:
         tensors = tensors_in(call)
@@ -119,11 +90,11 @@ class Comparison:
     def outcomes(self, call: Call, expected: _Arrays) -> dict[str, Outcome]:
         if len(expected) != len(self.outputs) and not expected.keys() >= set(self.outputs):
             raise NotComparable(f"it has {len(self.outputs)} outputs, and the model returns {len(expected)} tensors")
-        actual, _, choices, *_ = self.session.evaluate(self.feed(call))
-        outcomes = self._compare_outputs(actual, expected)
-        if choices and first_failure(outcomes):
-            with _SameTies(choices.values(), self.tolerance):
-                return self._compare_outputs(actual, run_model(self.model, call))
+        result = self.session.evaluate(self.feed(call))
+        outcomes = self._compare_outputs(result.outputs, expected)
+        if (result.choices or result.rois) and first_failure(outcomes):
+            with SameTies(result, self._choosers, self.tolerance):
+                return self._compare_outputs(result.outputs, run_model(self.model, call))
         return outcomes
 
     def _compare_outputs(self, actual: _Arrays, expected: _Arrays) -> dict[str, Outcome]:

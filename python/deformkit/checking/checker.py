@@ -10,8 +10,9 @@ from deformkit.checking.locating import Evidence
 from deformkit.checking.rebuilding import Rebuilder
 from deformkit.checking.report import CheckReport, Comparison, Stage
 from deformkit.comparing.choices import Result
-from deformkit.comparing.compare import Outcome, Status, compare, is_stale, model_tolerance, node_tolerance
+from deformkit.comparing.compare import Outcome, Status, is_stale, model_tolerance
 from deformkit.comparing.controls import decision_names
+from deformkit.comparing.nodes import compare_node, tolerance_of
 from deformkit.comparing.outputs import Outcomes, compare_engine, compare_runs
 from deformkit.comparing.reference import Bodies, Kernels, NodeRun, dtypes_in
 from deformkit.core.errors import InputError, MachineError, TooLarge
@@ -102,7 +103,7 @@ class Checker:
         if bodies := self._bodies:
             seen, nodes = (expected, original_runs) if expected and self._report.only_folded else (result, runs)
             with_body = (run for run in nodes if bodies.has_body(run.node))
-            add(Stage.BODIES, ((run, compare(run.output, bodies.run_node(run), _tolerance(run))) for run in with_body))
+            add(Stage.BODIES, ((run, compare_node(run, bodies.run_node(run), True)) for run in with_body))
             # The bodies of a whole model take a large batch at once, and that could use up the memory.
             if nodes and bodies.is_complete and not (sample.seed and any(run.is_large for run in nodes)):
                 add(Stage.BODIES, compare_runs(seen, partial(bodies.evaluate, feed), None, self._tolerance).items())
@@ -128,7 +129,7 @@ class Checker:
         except MachineError as error:
             self._report.skip(Stage.PLUGINS, error)
             return None
-        return lambda run: check_plugin(run, gpu, _tolerance(run))
+        return lambda run: check_plugin(run, gpu)
 
     def _compare_runtime(self, rebuilder: Rebuilder, feed: Arrays, expected: Result) -> Outcomes:
         has_failed = self._report.stage_status(rebuilder.stage) == Status.FAILED  # then no search changes the verdict
@@ -155,7 +156,7 @@ class Checker:
         data += f", run {sample.feed + 1}" if sample.feed else ""
         for subject, outcome in outcomes:
             label = f"output {subject!r}" if isinstance(subject, str) else subject.node.label
-            tolerance = self._tolerance if isinstance(subject, str) else _tolerance(subject)
+            tolerance = self._tolerance if isinstance(subject, str) else tolerance_of(subject)
             status = Status.NOT_RUN if outcome.is_vacuous and sample.is_extra else outcome.status
             errors = outcome.relative_error, outcome.worst_error
             row = Comparison(stage, label, str(sample), status, outcome.detail, *errors, data, tolerance)
@@ -170,7 +171,3 @@ class Checker:
             return 2, -evidence.outcome.excess
         stage = _CAUSES_FIRST.index(evidence.comparison.stage)
         return (1, stage) if isinstance(evidence.subject, str) else (0, self._places[evidence.subject.node], stage)
-
-
-def _tolerance(run: NodeRun) -> float:
-    return node_tolerance(run.node.kernel.operator.name, run.node.dtypes[0])

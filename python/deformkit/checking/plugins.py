@@ -1,6 +1,7 @@
 """Run one node's plugin on the GPU, in every tactic and layout that TensorRT might choose."""
 
-from deformkit.comparing.compare import Outcome, Status, compare
+from deformkit.comparing.compare import Outcome, Status
+from deformkit.comparing.nodes import compare_node
 from deformkit.comparing.reference import NodeRun
 from deformkit.core.errors import DeformkitError
 from deformkit.runtimes.cuda.driver import Gpu
@@ -8,7 +9,7 @@ from deformkit.runtimes.numpy_kernels import specs_of
 from deformkit.runtimes.tensorrt.plugin_host import PluginContext, PluginHost
 
 
-def check_plugin(run: NodeRun, gpu: Gpu, tolerance: float) -> Outcome:
+def check_plugin(run: NodeRun, gpu: Gpu) -> Outcome:
     """The first failure, or else the largest error."""
     specs = specs_of(run.inputs)
     outcomes = []
@@ -23,7 +24,7 @@ def check_plugin(run: NodeRun, gpu: Gpu, tolerance: float) -> Outcome:
                     context.plugin.set_tactic(tactic)
                     context.set_inputs(run.inputs, specs)
                     context.enqueue()
-                    outcome = compare(context.output(), run.output, tolerance)
+                    outcome = compare_node(run, context.output())
                 except DeformkitError as error:
                     outcome = Outcome(Status.FAILED, str(error))
                 if outcome.status == Status.FAILED:

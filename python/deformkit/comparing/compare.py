@@ -15,7 +15,7 @@ from deformkit.core.shapes import format_shape
 # Twice a kernel's bound against fp64, because both sides of a comparison may be off by that much.
 _NODE_TOLERANCES = {ir.DataType.FLOAT: 2e-4, ir.DataType.FLOAT16: 2e-3, ir.DataType.BFLOAT16: 1.6e-2}
 _MODEL_TOLERANCES = {ir.DataType.FLOAT: 2e-3, ir.DataType.FLOAT16: 2e-2, ir.DataType.BFLOAT16: 8e-2}
-_OPERATORS_THAT_ONLY_COPY = ("TINShift", "PSAMask")
+_EXACT_OPERATORS = ("TINShift", "PSAMask", "BatchedNMS")
 _SMALLEST_SLICE = 512  # elements. In fewer, one sensitive row of a detector would stand out
 _SMALLEST_ROW = 16
 _VISIBLE_CHANGE = 1 / 8  # of a tolerance, which is still more than rounding takes away
@@ -44,7 +44,7 @@ class Outcome(NamedTuple):
 
 
 def node_tolerance(op_type: str, dtype: ir.DataType) -> float:
-    return 0.0 if op_type in _OPERATORS_THAT_ONLY_COPY else _NODE_TOLERANCES[dtype]
+    return 0.0 if op_type in _EXACT_OPERATORS else _NODE_TOLERANCES[dtype]
 
 
 def model_tolerance(dtypes: Iterable[ir.DataType | None]) -> float:

@@ -162,7 +162,9 @@ class Controls:
         nodes.replace(own, indices)
         if node.op_type == "TopK":
             values, axis = Nodes(), node.attributes.get_int("axis", -1)
-            take_over(node.outputs[0], values.op("GatherElements", node.inputs[0], indices, axis=axis))
+            best = values.op("GatherElements", node.inputs[0], indices, axis=axis)
+            best.type = node.outputs[0].type
+            take_over(node.outputs[0], best)
             insert_after(indices, values.nodes)
 
     def _snap_rois(self, node: ir.Node, name: str) -> None:

@@ -76,7 +76,12 @@ def _runs(guesses: list[Iterable[Pins]], run: Rerun) -> Iterator[Result]:
 
 
 def _compare_all(outputs: Arrays, expected: Result, slack: Slack) -> Outcomes:
-    return {name: slack.compare(name, outputs[name], array) for name, array in expected.outputs.items()}
+    outcomes = {name: slack.compare(name, outputs[name], array) for name, array in expected.outputs.items()}
+    if any(outcome.status == Status.PASSED for outcome in outcomes.values()):
+        for name, array in expected.outputs.items():  # such as the labels of a detector that has one class
+            if outcomes[name].is_vacuous and array.dtype.kind in "biu":
+                outcomes[name] = Outcome(Status.PASSED, "all zero on both sides", 0.0, 0.0, 0.0)
+    return outcomes
 
 
 def _agree(outcomes: Outcomes) -> bool:

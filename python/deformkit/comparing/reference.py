@@ -170,8 +170,9 @@ class Bodies(_Reference):
         """A large batch goes image by image, because a body needs many times the memory of a kernel."""
         inputs, batch = list(map(widened, run.inputs)), len(run.output)
         images = [inputs]
-        if run.is_large:
-            is_batched = [entry.axes[0] in BATCH_AXES for entry in run.node.kernel.operator.inputs]
+        operator = run.node.kernel.operator
+        if run.is_large and operator.output_factors[0] == ((0, 0),):  # RoIAlign's rows are no images
+            is_batched = [entry.axes[0] in BATCH_AXES for entry in operator.inputs]
             images = [
                 [array[[row % len(array)]] if cut else array for array, cut in zip(inputs, is_batched, strict=False)]
                 for row in range(batch)
@@ -185,8 +186,8 @@ def node_model(custom: CustomNode, arrays: list[np.ndarray], model: ir.Model) ->
     """One node of `model` with its body, for these inputs, and the same inputs by name."""
     feed = {entry.name: array for entry, array in zip(custom.kernel.operator.inputs, arrays, strict=False)}
     inputs = [ir.val(name, ir.DataType.from_numpy(array.dtype), ir.Shape(array.shape)) for name, array in feed.items()]
-    is_exact = custom.output_dtype.is_integer()
-    original, outputs = custom.node, [ir.val("output", custom.output_dtype if is_exact else inputs[0].dtype)]
+    gives_indices = custom.kernel.operator.gives_indices
+    original, outputs = custom.node, [ir.val("output", custom.output_dtype if gives_indices else inputs[0].dtype)]
     attributes = original.attributes.values()
     node = ir.Node(*original.op_identifier()[:2], inputs, attributes, overload=original.overload, outputs=outputs)
     node.name = original.name

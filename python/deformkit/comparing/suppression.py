@@ -12,6 +12,7 @@ from deformkit.comparing.choices import Choice
 from deformkit.graph.queries import node_label
 
 _OVERLAP_ROUNDING = 2  # times the tolerance
+_LOWEST = float(np.finfo(np.float32).min)
 
 
 @dataclass(frozen=True)
@@ -141,7 +142,7 @@ def read_standard(node: ir.Node, inputs: Sequence[Any], rows: np.ndarray) -> Sup
 
 def read_batched(node: ir.Node, inputs: Sequence[Any], pairs: np.ndarray) -> Suppression:
     """From the tensors at a BatchedNMS."""
-    boxes, scores = (np.swapaxes(array, 1, 2).astype(np.float32) for array in inputs[:2])
+    scores, boxes = (np.swapaxes(array, 1, 2).astype(np.float32) for array in inputs[:2])
     (images, classes, count), room, attributes = scores.shape, pairs.shape[1], node.attributes
     corners = boxes.reshape(*boxes.shape[:3], 2, 2) + np.array([[0], [attributes.get_int("box_offset", 0)]], np.float32)
     groups = inputs[2] if len(inputs) > 2 else np.zeros((images, count))
@@ -155,7 +156,7 @@ def read_batched(node: ir.Node, inputs: Sequence[Any], pairs: np.ndarray) -> Sup
     is_well_formed = (is_valid | is_padding).all() and (is_padding[:, :-1] <= is_padding[:, 1:]).all()
     indices = np.where(is_padding, -1, pairs @ [1, count])
     choice = node_label(node), scores.reshape(images, classes * count), indices, True, pin
-    thresholds = attributes["iou_threshold"].value, attributes["score_threshold"].value
+    thresholds = attributes.get_float("iou_threshold", 0.0), attributes.get_float("score_threshold", _LOWEST)
     limits = (attributes.get_int(name) or count for name in ("max_per_class", "candidates_per_class"))
     corners = np.broadcast_to(corners, (*scores.shape, 2, 2))
     return Suppression(*choice, bool(is_well_formed), corners, groups, *thresholds, room, *limits)

@@ -53,12 +53,14 @@ _SMALL_OFFSET = 8  # pixels, which fp16 holds to within 1/500
 
 def is_layer(node: ir.Node) -> bool:
     """Whether a node is one of those that take a model's time."""
-    return node.domain == DOMAIN or op_of(node) in _PRODUCTS
+    return (node.domain == DOMAIN and not OPERATORS[node.op_type].gives_indices) or op_of(node) in _PRODUCTS
 
 
 def coordinate_inputs(node: ir.Node, dtype: ir.DataType) -> tuple[int, ...]:
     if takes_offsets(node) and dtype == ir.DataType.FLOAT16:
         return (REFERENCE_POINTS,)  # offsets of a few pixels fit fp16, but bf16 would round them to a sixteenth
+    if node.domain == DOMAIN and OPERATORS[node.op_type].gives_indices:
+        return (0, 1)  # rounded scores would tie
     if node.domain == DOMAIN:
         roles = (entry.role for entry in OPERATORS[node.op_type].inputs)
         places = (index for index, role in enumerate(roles) if role in (Role.COORDINATE, Role.SELECTOR))
@@ -125,7 +127,9 @@ class Fp32Plan:
         for node in self._order:
             if self._constants.issuperset(inputs_of(node)) and op_of(node) not in _ALWAYS:
                 self._constants.update(node.outputs)
-        self._keep_what_follows(self._keep_coordinates())
+        # Such as an image's size or its scale factors, which boxes are clipped to or divided by.
+        sizes = {v for v in model.graph.inputs if v.shape and len(v.shape) < 3 and v.shape[-1] in range(_BOX_WIDTH + 1)}
+        self._keep_what_follows(self._keep_coordinates() | sizes)
         self.nodes |= (deciders := mask_deciders(model))
         self.offset_layers = [layer for layer in self.offset_layers if layer not in deciders]
 
