@@ -86,6 +86,12 @@ ROWS = {
         f"package_models:aliked --checkpoint {ALIKED_WEIGHTS} --shape images:1x3x192x256 --inputs photo.png",
         package_models.save_photograph,
     ),
+    "aliked_maps": Row(
+        "kornia",
+        "ALIKED-n16, trained, up to its feature and score maps",
+        f"package_models:AlikedMaps --checkpoint {ALIKED_WEIGHTS} --shape images:1x3x192x256 --inputs photo.png",
+        package_models.save_photograph,
+    ),
 }
 
 
@@ -111,11 +117,12 @@ def run_row(name: str, folder: Path) -> dict[str, str]:
             if row.prepare:
                 row.prepare()
             result["exporter"] = _export(arguments)
+            stage = "the comparison"
+            deformkit.convert("m.onnx", "converted.onnx")  # the graph that the engine is built from
+            result["error"] = f"{_error(export.make_context('export', arguments).params, 'converted.onnx'):.0e}"
             stage = "build"
             print(built := deformkit.build("m.onnx", "m.engine"))
-            result["plugin_layers"], stage = str(built.plugin_layers), "the comparison"
-            deformkit.convert("m.onnx", "converted.onnx")  # the graph that the engine was built from
-            result["error"] = f"{_error(export.make_context('export', arguments).params, 'converted.onnx'):.0e}"
+            result["plugin_layers"] = str(built.plugin_layers)
             result["failure"] = "" if built.plugin_layers else "no operator was recognised"
         except Exception as error:  # A row that fails is listed as failing.
             print(error, file=sys.stderr)
@@ -153,8 +160,8 @@ def write_table(results: Path, page: Path) -> None:
         "| --- " * 6 + "|",
     ]
     for line in read_results(results).values():
-        outcome = f"**{line['failure']}**".replace("|", r"\|") if line["failure"] else line["error"]
-        cells = line["package"], line["model"], f"`{line['command']}`", line["exporter"], line["plugin_layers"], outcome
+        layers = f"**{line['failure']}**".replace("|", r"\|") if line["failure"] else line["plugin_layers"]
+        cells = line["package"], line["model"], f"`{line['command']}`", line["exporter"], layers, line["error"]
         lines.append(f"| {' | '.join(cells)} |")
     page.write_text(re.sub(r"(?m)(^\|.*\n)+", lambda _: "\n".join(lines) + "\n", page.read_text(), count=1))
 
@@ -179,11 +186,11 @@ def main() -> int:
         for name in () if options.table_only else options.names or ROWS:
             if not any(metadata.distributions(name=ROWS[name].package)):
                 print(f"{name}: skipped, since {ROWS[name].package} is not installed")
-            elif name == "aliked" and not options.aliked:
+            elif ALIKED_WEIGHTS in ROWS[name].arguments and not options.aliked:
                 print(f"{name}: skipped, since it needs --aliked")
             else:
                 (folder := Path(options.out or scratch, name).absolute()).mkdir(parents=True, exist_ok=True)
-                if name == "aliked":
+                if ALIKED_WEIGHTS in ROWS[name].arguments:
                     (folder / ALIKED_WEIGHTS).write_bytes(options.aliked.read_bytes())
                 jobs[name] = partial(_run_and_record, name, folder)
         passed = run_jobs(jobs, workers=1)

@@ -1,6 +1,6 @@
 """What the dynamo exporter assumed of a model's sizes. A branch on a size is among these, and the file forgets them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import sympy
@@ -13,15 +13,13 @@ from deformkit.core.shapes import Shape
 Condition = Callable[[Mapping[str, Shape]], bool]
 
 
-def traced_conditions(program: "torch.onnx.ONNXProgram") -> list[Condition] | None:
-    """Each tells whether it holds for a set of input shapes. The TorchScript exporter keeps none, and gives None."""
-    if (exported := program.exported_program) is None:
-        return None
+def traced_conditions(exported: torch.export.ExportedProgram, inputs: Sequence[str]) -> list[Condition]:
+    """Each tells whether it holds for a set of input shapes."""
     examples = {node.name: node.meta.get("val") for node in exported.graph.find_nodes(op="placeholder")}
     tensors = [x for name in exported.graph_signature.user_inputs if isinstance(x := examples.get(name), torch.Tensor)]
     nodes: dict[sympy.Symbol, Any] = {
-        sympy.Symbol(f"shapes[{value.name!r}][{axis}]", integer=True): extent.node
-        for value, tensor in zip(program.model.graph.inputs, tensors, strict=False)
+        sympy.Symbol(f"shapes[{name!r}][{axis}]", integer=True): extent.node
+        for name, tensor in zip(inputs, tensors, strict=False)
         for axis, extent in enumerate[Any](tensor.shape)
         if isinstance(extent, torch.SymInt)
     }

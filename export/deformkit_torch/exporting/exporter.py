@@ -23,6 +23,8 @@ from deformkit_torch.exporting.tracing import Requests, trace
 if TYPE_CHECKING:
     import onnx_ir as ir
 
+    from deformkit_torch.exporting.conditions import Condition
+
 # The default of the dynamo exporter, and the newest that the TorchScript one knows.
 DEFAULT_OPSET = 20
 
@@ -33,6 +35,8 @@ class StatedRange(NamedTuple):
     profile: Profile
     call_at: Callable[[dict[str, Shape]], Call]
     further: Sequence[Callable[[], Call]] = ()  # other inputs to compare on
+    # Finds some of the model's conditions on its sizes, of which the TorchScript exporter keeps none.
+    conditions: Callable[[], Sequence["Condition"]] = tuple
 
 
 def export(
@@ -105,7 +109,9 @@ def export(
                     profile = ranges(verifier.file.inputs, verifier.file.shapes(example), bounds, multiples)
                     verify = StatedRange(profile, verifier.file.resized_example)
                 if isinstance(verify, StatedRange):
-                    verifier.compare_range(profile, multiples, traced_conditions(program), verify.call_at)
+                    exported = program.exported_program
+                    conditions = traced_conditions(exported, names) if exported else verify.conditions()
+                    verifier.compare_range(profile, multiples, conditions, bool(exported), verify.call_at)
                     verifier.compare_data(verify.further)
                 else:
                     verifier.compare_call(Call.of(model, verify))

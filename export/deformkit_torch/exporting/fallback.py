@@ -15,14 +15,9 @@ from deformkit_torch.common.report import Report, UnverifiedWarning
 from deformkit_torch.compat.accelerating import accelerated
 from deformkit_torch.exporting.exporter import DEFAULT_OPSET, export
 from deformkit_torch.exporting.failures import ExporterFailed
-from deformkit_torch.exporting.tracing import trace
+from deformkit_torch.exporting.tracing import exported_program, trace
 
 EXPORTERS = ("dynamo", "torchscript")
-
-
-def require_exporter(exporter: str | None) -> None:
-    if exporter not in (None, *EXPORTERS):
-        raise InputError(f"The exporter must be {' or '.join(EXPORTERS)}, but is {exporter!r}")
 
 
 def export_with_either(
@@ -35,7 +30,8 @@ def export_with_either(
     **options: Any,
 ) -> Report:
     """`export`, for an example of named tensors. `exporter` forces one of the two."""
-    require_exporter(exporter)
+    if exporter not in (None, *EXPORTERS):
+        raise InputError(f"The exporter must be {' or '.join(EXPORTERS)}, but is {exporter!r}")
     failure = ""
     if exporter == "dynamo" or (tries_dynamo and not exporter):
         try:
@@ -46,7 +42,7 @@ def export_with_either(
             failure = str(error)
     try:
         with files.replacing(path) as draft:
-            report = _with_torchscript(model, example, draft, bool(exporter), options | {"dynamic_axes": dynamic_axes})
+            report = _with_torchscript(model, example, draft, bool(exporter), tries_dynamo, dynamic_axes, options)
     except InputError as error:
         if not failure:
             raise
@@ -55,14 +51,24 @@ def export_with_either(
     return report
 
 
-def _with_torchscript(model: nn.Module, example: Call, path: Path, is_forced: bool, options: dict[str, Any]) -> Report:
+def _with_torchscript(
+    model: nn.Module, example: Call, path: Path, is_forced: bool, tries_dynamo: bool, axes: Any, options: dict[str, Any]
+) -> Report:
     # Imported here, since running a model needs none of ONNX's libraries.
+    from deformkit_torch.exporting.conditions import traced_conditions
     from deformkit_torch.exporting.frozen_values import Reads, frozen_value
 
     def trace_again() -> Any:
         with TemporaryDirectory(dir=path.parent) as scratch, progress.step("Tracing the other side of a branch"):
             return trace(model, example, Path(scratch), {"dynamo": False, "opset_version": DEFAULT_OPSET})[0].model
 
+    def conditions() -> Any:
+        """With its branches on data settled, torch.export may get far enough to tell those on sizes."""
+        with progress.step("Looking for branches on sizes"):
+            exported = exported_program(model, example, axes) if tries_dynamo and any(axes.values()) else None
+        return traced_conditions(exported, list(example.kwargs)) if exported else []
+
+    options = options | {"dynamic_axes": axes, "verify": options["verify"]._replace(conditions=conditions)}
     with warnings.catch_warnings():
         # These mark every place where something might be frozen. The checks below find those where it is.
         warnings.simplefilter("ignore", torch.jit.TracerWarning)

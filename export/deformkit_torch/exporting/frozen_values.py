@@ -6,9 +6,10 @@ alone, and a comparison on other data need not show that.
 
 import dis
 import io
+import re
 import sys
 import traceback
-from collections import Counter
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -22,23 +23,28 @@ from deformkit_torch.common.calling import tensors_in
 from deformkit_torch.compat.rebinding import bound
 from deformkit_torch.exporting.failures import ExporterFailed, Line, is_model_file, pointing_at, silenced
 
-_CONVERSIONS = "__bool__ __int__ __float__ __index__ __array__ item tolist numpy is_nonzero equal allclose"
+_CONVERSIONS = "__bool__ __int__ __float__ __index__ __array__ item tolist numpy __len__ is_nonzero equal allclose"
 _READS = {getattr(owner, name, None) for name in _CONVERSIONS.split() for owner in (Tensor, torch)}
-# These read a tensor's shape and type, and none of its values.
-_SHAPE_ONLY = ("aten::size", "aten::numel", "aten::_shape_as_tensor", "aten::zeros_like", "aten::ones_like")
-_FIRST_ONLY = ("aten::expand_as", "aten::reshape_as", "aten::type_as", "aten::view_as")
+# These read the shape and type of their first input, or of their second, and none of its values.
+_SHAPE_OF_FIRST = re.compile(r"aten::(size|numel|_shape_as_tensor|new_\w+|\w+_like)")
+_SHAPE_OF_SECOND = re.compile(r"aten::(expand|reshape|type|view)_as")
+_SIZED_BY_DATA = re.compile(r"aten::(nonzero\w*|argwhere|masked_select|_?unique\w*)|torchvision::nms")
 _MOST_TRACES = 16
 
 Branch = tuple[Line, int]  # with its place in the bytecode, since a line may hold several
 
 
 class Reads(TorchFunctionMode):
-    """The lines at which a trace reads data. The first so many truth values at each `inverted` branch are negated."""
+    """The lines at which a trace reads data. The first so many truth values at each `inverted` branch are negated.
+
+    If torch.export then traces the model, each read of data or of weights gives what it gave before.
+    """
 
     def __init__(self, inverted: Mapping[Branch, int] | None = None) -> None:
         super().__init__()
         self.inverted = inverted or {}
         self.branches: Counter[Branch] = Counter()
+        self.answers: dict[Branch, deque[Any]] = defaultdict(deque)
         self.numbers: list[Line] = []
         self._inputs: set[int] = set()
 
@@ -47,6 +53,8 @@ class Reads(TorchFunctionMode):
         def enter(_model: nn.Module, *call: Any) -> None:
             if torch.jit.is_tracing():
                 self._inputs = {_traced(tensor).unique() for tensor in tensors_in(call)}
+                active.enter_context(self)
+            elif self.answers and torch.compiler.is_exporting():
                 active.enter_context(self)
 
         # This order nests the mode inside that of `dynamic_sizes`.
@@ -58,33 +66,52 @@ class Reads(TorchFunctionMode):
             yield self
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func not in _READS:
+            return func(*args, **(kwargs or {}))
+        branch = _caller()
+        if not torch.jit.is_tracing():
+            return self.answers[branch].popleft() if self.answers.get(branch) else func(*args, **(kwargs or {}))
         result = func(*args, **(kwargs or {}))
-        if func not in _READS or not torch.jit.is_tracing() or not any(map(self._holds_data, tensors_in(args))):
+        sources = {kind for tensor in tensors_in(args) for kind in self._sources(tensor, func is Tensor.__len__)}
+        if sources != {"shape"}:
+            self.answers[branch].append(result)
+        if "data" not in sources:
             return result
-        callers = (
-            frame for frame, _ in traceback.walk_stack(sys._getframe()) if is_model_file(frame.f_code.co_filename)
-        )
-        frame = next(callers, sys._getframe(1))
-        branch = (line := (frame.f_code.co_filename, frame.f_lineno)), frame.f_lasti
         if not isinstance(result, bool):
-            self.numbers.append(line)
+            self.numbers.append(branch[0])
             return result
         self.branches[branch] += 1
         return result != (self.branches[branch] <= self.inverted.get(branch, 0))
 
-    def _holds_data(self, tensor: Tensor) -> bool:
-        pending, seen = [_traced(tensor)], set[int]()
+    def _sources(self, tensor: Tensor, is_shape: bool) -> set[str]:
+        """Which of the inputs' "data" and "shape" its values may depend on, or with `is_shape`, its shape."""
+        pending, seen = [(_traced(tensor), is_shape)], set[tuple[int, bool]]()
         while pending:
-            value = pending.pop()
-            if value.unique() not in seen:
-                seen.add(value.unique())
-                kind, inputs = value.node().kind(), list(value.node().inputs())
-                if kind in _SHAPE_ONLY or kind.startswith(("aten::new_", "aten::full_like")):
-                    inputs = inputs[1:]
-                pending += inputs[:1] if kind in _FIRST_ONLY else inputs
-                # A write to a slice, as in `y[0] = x`, leaves no mark on y's own value.
-                pending += _writes_to(value)
-        return not seen.isdisjoint(self._inputs)
+            value, is_shape = pending.pop()
+            if (value.unique(), is_shape) in seen:
+                continue
+            seen.add((value.unique(), is_shape))
+            node, is_shape = value.node(), is_shape and not _is_sized_by_data(value.node())
+            like = 0 if _SHAPE_OF_FIRST.fullmatch(node.kind()) else 1 if _SHAPE_OF_SECOND.fullmatch(node.kind()) else -1
+            pending += [(item, is_shape or index == like) for index, item in enumerate(node.inputs())]
+            # A write to a slice, as in `y[0] = x`, leaves no mark on y's own value.
+            pending += [(item, False) for item in _writes_to(value) if not is_shape]
+        return {"shape" if is_shape else "data" for index, is_shape in seen if index in self._inputs}
+
+
+def _caller() -> Branch:
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    frame = next((frame for frame in frames if is_model_file(frame.f_code.co_filename)), sys._getframe())
+    # Once its code is warm, Python 3.11 makes some calls one instruction early.
+    steps = (step for step in dis.get_instructions(frame.f_code) if step.opname != "PRECALL")
+    return (frame.f_code.co_filename, frame.f_lineno), next(s.offset for s in steps if s.offset >= frame.f_lasti)
+
+
+def _is_sized_by_data(node: Any) -> bool:
+    if node.kind() == "aten::index":
+        indices = (item.type() for item in node.inputsAt(1).node().inputs())
+        return any(isinstance(kind, torch.TensorType) and kind.scalarType() == "Bool" for kind in indices)
+    return bool(_SIZED_BY_DATA.fullmatch(node.kind())) or (node.kind(), node.inputsSize()) == ("aten::where", 1)
 
 
 def _traced(tensor: Tensor) -> Any:
@@ -110,6 +137,7 @@ def frozen_value(reads: Reads, model: nn.Module, trace: Callable[[], ir.Model]) 
             # What that side logs is untrue. If it starts a debugger, that finds no input, and raises.
             with Reads(inverted).watching(model) as other, silenced(), bound(vars(sys), "stdin", io.StringIO()):
                 is_harmless = index < _MOST_TRACES and _structure(trace()) == original
+            is_harmless = is_harmless and inverted.keys() <= other.branches.keys()
         except ExporterFailed as error:
             is_harmless = _is_refusal(error.__cause__)
         except SystemExit:

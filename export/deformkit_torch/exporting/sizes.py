@@ -26,9 +26,15 @@ class Sizes:
     """The shapes that a file must be right for: those of `profile` whose extents are the given `multiples`."""
 
     def __init__(
-        self, traced: Shapes, profile: Profile, multiples: Mapping[str, Shape], conditions: Sequence[Condition] | None
+        self,
+        traced: Shapes,
+        profile: Profile,
+        multiples: Mapping[str, Shape],
+        conditions: Sequence[Condition],
+        is_complete: bool,
     ) -> None:
         self.traced, self.profile, self.multiples, self.conditions = traced, profile, multiples, conditions
+        self.is_complete = is_complete  # whether `conditions` has every branch on a size
         self.results: list[tuple[Shapes, bool | None]] = [(traced, True)]
         # Inputs with the same ranges, such as an image and its mask, probably need the same sizes.
         groups: dict[tuple[Shape, int], list[Axis]] = defaultdict(list)
@@ -49,8 +55,8 @@ class Sizes:
 
         run(shapes_at(self.profile, "minimum"))
         for shapes in (shapes for stride in (1, *_STRIDES) for shapes in self._odd_shapes(stride)):
-            # With no conditions to go by, any of them may be the one to take another branch.
-            if run(shapes) is not None and self.conditions is not None:
+            # Without all the conditions, any of them may be the one to take another branch.
+            if run(shapes) is not None and self.is_complete:
                 break
         for group in self.groups:
             extents, traced = self._extents(group), self._at(self.traced, group)
@@ -58,7 +64,7 @@ class Sizes:
             for extent in (traced + step, traced - step, 2 * traced, extents[0], extents[-1]):
                 if extent in extents and not self._is_varied(group):
                     run(self._with({group: extent}))
-            if self.conditions is None:
+            if not self.is_complete:
                 run(self._with({group: extents[-1]}))
         self._break_each_condition(run)
 
@@ -85,7 +91,7 @@ class Sizes:
 
     def limits(self) -> tuple[Profile, dict[str, Shape]] | None:
         """The widest ranges, and their multiples, in which the model takes no branch that made the file wrong."""
-        suspects, ranges, factors = frozenset(self.conditions or ()) - self._harmless(), {}, {}
+        suspects, ranges, factors = frozenset(self.conditions) - self._harmless(), {}, {}
         for group in self.groups:
 
             def branch(extent: int, group: Group = group) -> list[bool]:
@@ -122,7 +128,7 @@ class Sizes:
         return any(result is not None and self._at(shapes, group) != traced for shapes, result in self.results)
 
     def _broken(self, shapes: Shapes) -> frozenset[Condition]:
-        return frozenset(condition for condition in self.conditions or () if not condition(shapes))
+        return frozenset(condition for condition in self.conditions if not condition(shapes))
 
     def _harmless(self) -> frozenset[Condition]:
         return frozenset[Condition]().union(*(self._broken(shapes) for shapes, result in self.results if result))

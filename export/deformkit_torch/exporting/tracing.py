@@ -4,7 +4,7 @@ import inspect
 import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -45,6 +45,20 @@ def trace(
             program = _export_with_dynamo(model, args, options)
         inputs = program.model.graph.inputs
         return program, _dynamic_axes(inputs, model, example, options) if isinstance(model, nn.Module) else {}
+
+
+def exported_program(model: nn.Module, example: Call, axes: Mapping[str, Any]) -> torch.export.ExportedProgram | None:
+    """The first stage of the dynamo exporter, if it works, with as many of `axes` dynamic as the model allows."""
+    shapes = {name: dict.fromkeys(own, Dim.AUTO) for name, own in axes.items()}
+    with (
+        _allowing_our_operators(),
+        evaluating(model),
+        dynamic_sizes(model),
+        _without_exporter_noise(),
+        suppress(Exception),
+    ):
+        return torch.export.export(model, *example.map(torch.clone), dynamic_shapes=shapes, strict=False)
+    return None
 
 
 class _ByPosition(nn.Module):

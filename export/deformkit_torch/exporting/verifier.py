@@ -69,10 +69,11 @@ class Verifier:
         self,
         profile: Profile,
         multiples: Mapping[str, Shape],
-        conditions: Sequence[Condition] | None,
+        conditions: Sequence[Condition],
+        is_complete: bool,
         call_at: Callable[[Shapes], Call],
     ) -> None:
-        sizes = Sizes(self.verified[0], profile, multiples, conditions)
+        sizes = Sizes(self.verified[0], profile, multiples, conditions, is_complete)
         sizes.explore(lambda shapes: self._agrees(lambda: call_at(shapes)))
         if self.mismatches:
             raise self._range_error(sizes.limits())

@@ -45,6 +45,10 @@ def through_a_slice(x):
     return -x if largest.sum() > 100 else x
 
 
+def on_a_count(x):
+    return -x if x[x > 100].shape[0] else x
+
+
 def rounded_up(x):
     return x / (int(x.detach().numpy().max()) // 100 + 1)
 
@@ -60,7 +64,7 @@ def test_branches_that_only_log_or_raise_do_no_harm():
     assert compare_file(Net(), 1000 * torch.randn(3, 2, 7), "m.onnx")["y"] < 1e-6
 
 
-@pytest.mark.parametrize("function", [clamped, behind_another_branch, through_a_slice, rounded_up])
+@pytest.mark.parametrize("function", [clamped, behind_another_branch, through_a_slice, on_a_count, rounded_up])
 def test_a_file_that_would_freeze_data_is_made_only_on_request(function, tmp_path):
     line = function.__code__.co_firstlineno + (3 if function is through_a_slice else 1)
     with pytest.raises(InputError, match=rf"(?s)TorchScript exporter was tried.* line {line} of .*--exporter torchs"):
@@ -68,6 +72,12 @@ def test_a_file_that_would_freeze_data_is_made_only_on_request(function, tmp_pat
     assert not list(tmp_path.iterdir())
     with pytest.warns(UnverifiedWarning, match=f"line {line} of"):
         assert export_for_shapes(Net(function), "m.onnx", SHAPES, exporter="torchscript").verified
+
+
+def test_a_branch_on_one_size_is_still_found():
+    model = Net(lambda x: checked(x) + (1 if x.shape[2] == 71 else 0))
+    with pytest.raises(InputError, match=r"--shape x:1x2x3,2x2x4,3x2x70$"):
+        export_for_shapes(model, "m.onnx", {"x": "1x2x3,2x2x4,3x2x99"})
 
 
 class Untranslatable(torch.nn.Module):
