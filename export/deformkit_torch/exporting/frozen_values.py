@@ -37,7 +37,7 @@ Branch = tuple[Line, int]  # with its place in the bytecode, since a line may ho
 class Reads(TorchFunctionMode):
     """The lines at which a trace reads data. The first so many truth values at each `inverted` branch are negated.
 
-    If torch.export then traces the model, each read of data or of weights gives what it gave before.
+    If torch.export then traces the model, each read of a tensor gives what it gave before.
     """
 
     def __init__(self, inverted: Mapping[Branch, int] | None = None) -> None:
@@ -72,10 +72,8 @@ class Reads(TorchFunctionMode):
         if not torch.jit.is_tracing():
             return self.answers[branch].popleft() if self.answers.get(branch) else func(*args, **(kwargs or {}))
         result = func(*args, **(kwargs or {}))
-        sources = {kind for tensor in tensors_in(args) for kind in self._sources(tensor, func is Tensor.__len__)}
-        if sources != {"shape"}:
-            self.answers[branch].append(result)
-        if "data" not in sources:
+        self.answers[branch].append(result)
+        if not any(self._depends_on_data(tensor, func is Tensor.__len__) for tensor in tensors_in(args)):
             return result
         if not isinstance(result, bool):
             self.numbers.append(branch[0])
@@ -83,8 +81,8 @@ class Reads(TorchFunctionMode):
         self.branches[branch] += 1
         return result != (self.branches[branch] <= self.inverted.get(branch, 0))
 
-    def _sources(self, tensor: Tensor, is_shape: bool) -> set[str]:
-        """Which of the inputs' "data" and "shape" its values may depend on, or with `is_shape`, its shape."""
+    def _depends_on_data(self, tensor: Tensor, is_shape: bool) -> bool:
+        """Whether its values do, or with `is_shape`, whether its shape may."""
         pending, seen = [(_traced(tensor), is_shape)], set[tuple[int, bool]]()
         while pending:
             value, is_shape = pending.pop()
@@ -96,7 +94,7 @@ class Reads(TorchFunctionMode):
             pending += [(item, is_shape or index == like) for index, item in enumerate(node.inputs())]
             # A write to a slice, as in `y[0] = x`, leaves no mark on y's own value.
             pending += [(item, False) for item in _writes_to(value) if not is_shape]
-        return {"shape" if is_shape else "data" for index, is_shape in seen if index in self._inputs}
+        return any((index, False) in seen for index in self._inputs)
 
 
 def _caller() -> Branch:
