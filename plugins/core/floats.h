@@ -36,7 +36,8 @@ DK_INLINE float rounded_product(float a, float b) {
 #ifdef __CUDA_ARCH__
   return __fmul_rn(a, b);
 #else
-  return a * b;
+  const volatile float product = a * b;
+  return product;
 #endif
 }
 

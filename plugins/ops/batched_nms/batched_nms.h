@@ -75,8 +75,9 @@ struct NmsProblem {
     if (a.label != b.label) return false;
     const float width = smaller(a.box.right, b.box.right) - larger(a.box.left, b.box.left) + box_offset;
     const float height = smaller(a.box.bottom, b.box.bottom) - larger(a.box.top, b.box.top) + box_offset;
+    if (!(width > 0 && height > 0)) return false;
     const float shared = rounded_product(width, height);
-    return width > 0 && height > 0 && shared / (a.area + b.area - shared) > iou_threshold;
+    return shared / (a.area + b.area - shared) > iou_threshold;
   }
 
   DK_INLINE void write(int64_t image, int row, int box, int class_index) const {

@@ -4,7 +4,7 @@
 namespace dk {
 namespace {
 
-constexpr int kCpuRun = 16;
+constexpr int kPackedRun = 64, kStridedRun = 16;
 constexpr int kMaxSide = 1 << 22;  // floats count samples and pixels
 constexpr int kMaxSamplingRatio = 64;
 
@@ -20,21 +20,22 @@ void check(const Call& call) {
   }
 }
 
-template <bool kPacked, class T>
+template <int kRun, class T>
 DK_VECTORIZED void pool_rois(const RoiAlignProblem<T>& problem, int64_t runs, int64_t begin, int64_t end) {
   for (int64_t item = begin; item < end; ++item)
     for (int y = 0; y < problem.bins.h; ++y)
       for (int x = 0; x < problem.bins.w; ++x)
-        problem.template pool<kCpuRun, kPacked>(item / runs, item % runs * kCpuRun, {y, x});
+        problem.template pool<kRun, kRun == kPackedRun>(item / runs, item % runs * kRun, {y, x});
 }
 
 void run_cpu(const Call& call, const dk_thread_pool& pool) {
   with_float_type(call.output.dtype, [&](auto type) {
     using T = typename decltype(type)::type;
     const RoiAlignProblem<T> problem(call);
-    const int64_t runs = ceil_div(call.output.shape[1], kCpuRun);
-    const auto pool_items = call.aligned && problem.has_packed_runs(kCpuRun) ? pool_rois<true, T> : pool_rois<false, T>;
-    parallel_for(pool, call.output.shape[0] * runs, grain_for(int64_t{16} * kCpuRun * problem.bins.h * problem.bins.w),
+    const int run = call.aligned && problem.has_packed_runs(kPackedRun) ? kPackedRun : kStridedRun;
+    const int64_t runs = ceil_div(call.output.shape[1], run);
+    const auto pool_items = run == kPackedRun ? pool_rois<kPackedRun, T> : pool_rois<kStridedRun, T>;
+    parallel_for(pool, call.output.shape[0] * runs, grain_for(int64_t{16} * run * problem.bins.h * problem.bins.w),
                  [&](int64_t begin, int64_t end) { pool_items(problem, runs, begin, end); });
   });
 }

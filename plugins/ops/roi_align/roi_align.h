@@ -5,7 +5,7 @@
 
 #include "core/floats.h"
 #include "core/operator.h"
-#include "core/sampling.h"
+#include "ops/roi_align/bin_axis.h"
 
 namespace dk {
 
@@ -15,36 +15,44 @@ enum class Pooling { kAverage, kMaxSample, kMaxCorner };
 // The maps are inputs 0, 2, 3 and so on.
 inline const Tensor& level_map(const Call& call, int level) { return call.inputs[level ? level + 1 : 0]; }
 
-// A bin's samples along one axis.
-struct BinAxis {
-  float start, step, total;
-  float first;  // of those that are visited. An adaptive bin that is far larger than the map skips some outside it.
-  int visits;
+// A run of channels at one pixel. With kPacked it is whole, aligned and side by side.
+template <class T, int kRun, bool kPacked>
+struct ChannelRun {
+  struct alignas(kPacked ? size_t{DK_ALIGNMENT} : sizeof(T)) Values {
+    T of[kRun];
+  };
 
-  DK_INLINE BinAxis(float roi_start, float roi_size, int bin, int bins, int sampling_ratio, int extent) {
-    const float size = roi_size / float(bins);
-    start = roi_start + float(bin) * size;
-    total = sampling_ratio ? float(sampling_ratio) : ceilf(size);
-    step = size / total;
-    const float enough = 2.f * float(extent) + 8;  // adaptive samples are more than half a pixel apart
-    const bool skips = !sampling_ratio && total > enough;
-    first = skips ? fminf(fmaxf(floorf((-1 - start) / step) - 2, 0), total - enough) : 0;
-    visits = skips ? int(enough) : total > 0 ? int(total) : 0;
+  T* first;
+  int64_t channel_stride, row_stride, column_stride;
+  int count;
+
+  DK_INLINE ChannelRun(const Tensor& tensor, int64_t image, int64_t channel)
+      : first(tensor.as<T>() + tensor.at(image, channel, 0, 0)),
+        channel_stride(tensor.strides[1]),
+        row_stride(tensor.strides[2]),
+        column_stride(tensor.strides[3]),
+        count(channel + kRun <= tensor.shape[1] ? kRun : int(tensor.shape[1] - channel)) {}
+
+  DK_INLINE Values read(int y, int x) const {
+    const T* pixel = first + y * row_stride + x * column_stride;
+    Values values;
+    if constexpr (kPacked)
+      values = *reinterpret_cast<const Values*>(pixel);
+    else
+      for (int c = 0; c < kRun; ++c) values.of[c] = pixel[(c < count ? c : 0) * channel_stride];
+    return values;
   }
 
-  DK_INLINE float position(int visit) const { return start + (first + float(visit) + 0.5f) * step; }
+  DK_INLINE void write(int y, int x, const float (&results)[kRun]) const {
+    T* pixel = first + y * row_stride + x * column_stride;
+    Values values;
+    for (int c = 0; c < kRun; ++c) {
+      values.of[c] = T(results[c]);
+      if (!kPacked && c < count) pixel[c * channel_stride] = values.of[c];
+    }
+    if constexpr (kPacked) *reinterpret_cast<Values*>(pixel) = values;
+  }
 };
-
-// Unlike our other operators, this one repeats the border for a pixel around the map.
-DK_INLINE bool reaches_map(float position, int extent) {
-  return position >= -1 && position <= float(extent) && extent > 0;
-}
-
-DK_INLINE AxisWindow clamped_window(float position, int extent) {
-  const float last = float(extent - 1), clamped = position < 0 ? 0 : position < last ? position : last;
-  const int whole = int(clamped);
-  return {{whole, clamped - float(whole)}, extent};
-}
 
 template <class T>
 struct RoiAlignProblem {
@@ -73,58 +81,23 @@ struct RoiAlignProblem {
       maps[level] = level_map(call, level), scales[level] = float(call.list("spatial_scales")[level]);
   }
 
-  // With kPacked, the maps and the output have whole, aligned runs of channels side by side.
   template <int kRun, bool kPacked>
   DK_INLINE void pool(int64_t roi, int64_t channel, Pair bin) const {
-    struct alignas(kPacked ? size_t{DK_ALIGNMENT} : sizeof(T)) Run {
-      T values[kRun];
-    };
-    const int count = kPacked || channel + kRun <= output.shape[1] ? kRun : int(output.shape[1] - channel);
     const float image = rois[5 * roi], left = rois[5 * roi + 1], top = rois[5 * roi + 2];
     const float right = rois[5 * roi + 3], bottom = rois[5 * roi + 4];
     const int level = level_of((right - left) * (bottom - top));
     const Tensor& map = maps[level];
-    const int height = int(map.shape[2]), width = int(map.shape[3]);
-    const BinAxis rows = bin_axis(top, bottom, scales[level], bin.h, bins.h, height);
-    const BinAxis columns = bin_axis(left, right, scales[level], bin.w, bins.w, width);
-    const bool has_samples = image >= 0 && image < float(map.shape[0]) && rows.visits && columns.visits;
-    const float share = 1 / (rows.total * columns.total);
-
-    float results[kRun];
-    for (float& result : results) result = has_samples && pooling != Pooling::kAverage ? -INFINITY : 0;
-    bool some_outside = false;
-    for (int i = 0; has_samples && i < rows.visits; ++i)
-      for (int j = 0; j < columns.visits; ++j) {
-        const float y = rows.position(i), x = columns.position(j);
-        if (!reaches_map(y, height) || !reaches_map(x, width)) {
-          some_outside = true;
-          continue;
-        }
-        const AxisWindow down = clamped_window(y, height), across = clamped_window(x, width);
-        float samples[kRun];
-        for (float& sample : samples) sample = pooling == Pooling::kMaxCorner ? -INFINITY : 0;
-        for (int corner = 0; corner < 4; ++corner) {
-          const T* pixel = map.as<T>() + map.at(int64_t(image), channel, down.first + (corner / 2 && down.steps),
-                                                across.first + (corner % 2 && across.steps));
-          const float weight = down.weights[corner / 2] * across.weights[corner % 2];
-          Run run;
-          if constexpr (kPacked) run = *reinterpret_cast<const Run*>(pixel);
-          for (int c = 0; c < kRun; ++c) {
-            const float term = weight * float(kPacked ? run.values[c] : pixel[(c < count ? c : 0) * map.strides[1]]);
-            samples[c] = pooling == Pooling::kMaxCorner ? larger(samples[c], term) : samples[c] + term;
-          }
-        }
-        for (int c = 0; c < kRun; ++c)
-          results[c] = pooling == Pooling::kAverage ? results[c] + share * samples[c] : larger(results[c], samples[c]);
-      }
-
-    T* destination = output.as<T>() + output.at(roi, channel, bin.h, bin.w);
-    Run run;
-    for (int c = 0; c < kRun; ++c) {
-      run.values[c] = T(some_outside && pooling != Pooling::kAverage ? larger(results[c], 0) : results[c]);
-      if (!kPacked && c < count) destination[c * output.strides[1]] = run.values[c];
+    const BinAxis rows = bin_axis(top, bottom, scales[level], bin.h, bins.h, int(map.shape[2]));
+    const BinAxis columns = bin_axis(left, right, scales[level], bin.w, bins.w, int(map.shape[3]));
+    float results[kRun] = {};
+    if (image >= 0 && image < float(map.shape[0]) && rows.visits && columns.visits) {
+      const ChannelRun<T, kRun, kPacked> run(map, int64_t(image), channel);
+      if (pooling == Pooling::kAverage)
+        average(run, rows, columns, results);
+      else
+        maximum(run, rows, columns, results);
     }
-    if constexpr (kPacked) *reinterpret_cast<Run*>(destination) = run;
+    ChannelRun<T, kRun, kPacked>(output, roi, channel).write(bin.h, bin.w, results);
   }
 
   // Whether pool<kRun, true> may be used, given aligned pointers.
@@ -139,6 +112,39 @@ struct RoiAlignProblem {
 
  private:
   DK_INLINE static float larger(float best, float next) { return next > best ? next : best; }
+
+  template <class Run, int kRun>
+  DK_INLINE static void average(const Run& run, const BinAxis& rows, const BinAxis& columns, float (&sums)[kRun]) {
+    const float share = 1 / (rows.total * columns.total);
+    const BinPixels first_column(columns);
+    for (BinPixels y(rows); y.advance();)
+      for (BinPixels x = first_column; x.advance();) {
+        const auto values = run.read(y.pixel, x.pixel);
+        const float weight = y.weight * share * x.weight;
+        for (int c = 0; c < kRun; ++c) sums[c] += weight * float(values.of[c]);
+      }
+  }
+
+  template <class Run, int kRun>
+  DK_INLINE void maximum(const Run& run, const BinAxis& rows, const BinAxis& columns, float (&best)[kRun]) const {
+    for (float& result : best) result = -INFINITY;
+    for (int i = 0; i < rows.visits; ++i)
+      for (int j = 0; j < columns.visits; ++j) {
+        const AxisPosition y = rows.position(i), x = columns.position(j);
+        const AxisWindow down(y, rows.extent), across(x, columns.extent);
+        float samples[kRun] = {};
+        for (int corner = 0; corner < 4 && y.whole >= 0 && x.whole >= 0; ++corner) {
+          const auto values = run.read(y.whole + (corner / 2 && down.steps), x.whole + (corner % 2 && across.steps));
+          const float weight =
+              (corner / 2 ? down.weights[1] : down.weights[0]) * (corner % 2 ? across.weights[1] : across.weights[0]);
+          for (int c = 0; c < kRun; ++c) {
+            const float term = weight * float(values.of[c]);
+            samples[c] = pooling == Pooling::kMaxCorner && corner ? larger(samples[c], term) : samples[c] + term;
+          }
+        }
+        for (int c = 0; c < kRun; ++c) best[c] = larger(best[c], samples[c]);
+      }
+  }
 
   // Each doubling of a RoI's side past finest_scale takes it one level up.
   DK_INLINE int level_of(float area) const {
