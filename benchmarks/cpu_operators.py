@@ -3,8 +3,6 @@
 import argparse
 import platform
 import re
-import timeit
-from collections.abc import Callable
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -20,6 +18,7 @@ from deformkit.graph.model_file import load_model
 from deformkit.onnx_graph import single_node_model
 from deformkit.runtimes.numpy_kernels import specs_of
 from deformkit.runtimes.ort.session import Session, quiet_options
+from timing import shortest_milliseconds
 from workloads import DETR_LEVELS, RTDETR_LEVELS, Workload
 
 CASES = [
@@ -100,15 +99,9 @@ def with_stored_weights(model: ir.Model, arrays: dict[str, np.ndarray]) -> ir.Mo
     return model
 
 
-def shortest_time(work: Callable[[], object]) -> float:
-    """Of about a second's runs, in milliseconds."""
-    timer = timeit.Timer(work)
-    return 1000 * min(timer.repeat(max(5, round(1 / timer.timeit(1))), 1))
-
-
 def run_and_time(session: ort.InferenceSession, arrays: dict[str, np.ndarray]) -> tuple[np.ndarray, float]:
     feed = {item.name: arrays[item.name] for item in session.get_inputs()}
-    return session.run(None, feed)[0], shortest_time(lambda: session.run(None, feed))
+    return session.run(None, feed)[0], shortest_milliseconds(lambda: session.run(None, feed))
 
 
 def measure(workload: Workload, threads: int, path: Path) -> list[str]:

@@ -1,6 +1,7 @@
-"""How every GPU figure is measured."""
+"""How every kernel's time is measured."""
 
 import statistics
+import timeit
 from collections.abc import Callable, Sequence
 
 import torch
@@ -34,3 +35,9 @@ def gpu_microseconds(call: Callable[..., object], sets: Sequence[Sequence[Tensor
         after.synchronize()
         samples.append(1000 * before.elapsed_time(after) / len(sets))
     return statistics.median(samples)
+
+
+def shortest_milliseconds(work: Callable[[], object]) -> float:
+    """Of about a second's runs on the CPU."""
+    timer = timeit.Timer(work)
+    return 1000 * min(timer.repeat(max(5, round(1 / timer.timeit(1))), 1))

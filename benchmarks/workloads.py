@@ -42,7 +42,12 @@ class Workload:
             case "PSAMask":
                 mode = ops.PSA_MODES[self.attributes["psa_type"]]
                 return partial(ops.psa_mask, mode=mode, mask_size=self.attributes["mask_size"])
+            case "BatchedNMS":
+                return lambda scores, boxes: ops.batched_nms(boxes, scores, **self.attributes)
+            case "RoIAlign":
+                return lambda x, rois, *maps: ops.roi_align([x, *maps], rois, **self.attributes)
         functions: dict[str, Callable[..., Tensor]] = {
+            "DeformAggregation": ops.deform_aggregation,
             "DCNv4": ops.dcnv4,
             "FlashDeformAttn": ops.flash_deform_attn,
             "MSDeformAttn": ops.ms_deform_attn,
@@ -107,7 +112,7 @@ def attention(
     ]
 
 
-def _laid_out(tensor: Tensor, layout: str) -> Tensor:
+def laid_out(tensor: Tensor, layout: str) -> Tensor:
     return tensor.contiguous(memory_format=torch.channels_last) if layout == "NHWC" else tensor
 
 
@@ -132,7 +137,7 @@ def deform_conv(
             normal(out or c, c, 3, 3, scale=0.02),
         ]
         mask = normal(n, 9 * groups, *size).sigmoid()
-        return [*(_laid_out(tensor, layout) for tensor in tensors), normal(out or c), _laid_out(mask, layout)]
+        return [*(laid_out(tensor, layout) for tensor in tensors), normal(out or c), laid_out(mask, layout)]
 
     details = _details(to=(out, 0), stride=(stride, 1), deformable_groups=(groups, 1), offsets=(offsets, 2))
     attributes = {"stride": (stride, stride), "padding": (1, 1)}
@@ -146,8 +151,8 @@ def masked_conv(
 
     def build(normal: Draw) -> list[Tensor]:
         noise = functional.interpolate(torch.rand(1, 1, -(-h // cluster), -(-w // cluster)), (h, w))
-        weight = _laid_out(normal(out, 256, kernel, kernel, scale=0.02), layout)
-        return [_laid_out(normal(1, 256, h, w), layout), noise[0] < density, weight, normal(out)]
+        weight = laid_out(normal(out, 256, kernel, kernel, scale=0.02), layout)
+        return [laid_out(normal(1, 256, h, w), layout), noise[0] < density, weight, normal(out)]
 
     details = _details(to=(out, 256), kernel=(kernel, 3), clusters_of=(cluster, 1))
     name = f"MaskedConv2d 1x256x{h}x{w} {layout} at {density:.0%}{details}"
