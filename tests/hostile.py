@@ -8,13 +8,14 @@ from kernel_calls import bits_of
 from random_cases import MODEL_LIKE_CASES
 
 AWKWARD = ("dcnv4-unequal_pairs", "msda-per_level_uneven", "msda-many_counts", "deform_conv-crossed_groups")
+AWKWARD += ("roi_align-levels", "roi_align-max", "nms-labels_and_classes", "nms-merges")
 HOSTILE_CASES = [*BASIC_CASES, *MODEL_LIKE_CASES, *map(CASES_BY_ID.get, AWKWARD)]
 # Near the ends of int32, which a position may be converted to, and of the integers that fp32 and 16 bits hold.
 _EDGES = [sign * number for sign in (1, -1) for number in (2**15, 2**16, 2**24, 2**30, 2e9, 2**31 - 128, 2**31)]
 
 
 def has_level_table(case):
-    return any(item.name == "spatial_shapes" for item in OPERATORS[case.op_type].inputs)
+    return OPERATORS[case.op_type].has_level_table
 
 
 def with_hostile_numbers(case, inputs):

@@ -178,7 +178,50 @@ def psa_mask(draw):
     return draw.choice(list(cases.psa_mask(draw.name, draw.randint(1, 2), plane, mask_size)))
 
 
+def deform_aggregation(draw):
+    cameras, groups, channels = draw.pick([6], [1, 2, 5]), draw.pick([8, 4], [1, 3]), draw.pick([32, 16], [1, 6, 40])
+    levels = [draw.pair(1, 60 if draw.large else 9) for _ in range(draw.pick([4], [1, 2, 3]))]
+    sizes = draw.randint(1, 2), draw.randint(300, 900) if draw.large else draw.randint(1, 12), groups, channels
+    points, wild = draw.pick([13, 4], [1, 7]), draw.random() < 0.2
+    return cases.aggregation(draw.name, *sizes, levels, cameras, points, wild, drop_outside=draw.flag())
+
+
+def roi_align(draw):
+    height, width = draw.pair(40, 90) if draw.large else draw.pair(3, 16)
+    levels = [(-(-height // 2**level), -(-width // 2**level)) for level in range(draw.randint(1, 5))]
+    sizes = draw.randint(1, 3), draw.pick([32, 64], [1, 3, 12, 20]), levels, draw.randint(2, 400 if draw.large else 20)
+    attributes = {
+        "sampling_ratio": draw.choice([0, 0, 1, 2, 4]),
+        "aligned": draw.flag(),
+        "mode": draw.pick([0], [0, 1, 2]),
+        "finest_scale": draw.uniform(3, 12),
+        "roi_scale_factor": draw.pick([1.0], [0.5, 1.25]),
+    }
+    bins = (7, 7) if draw.usual else draw.pair(1, 6)
+    return cases.roi_align(draw.name, *sizes, bins, sides=(1, 4 * max(height, width)), **attributes)
+
+
+def batched_nms(draw):
+    sizes = draw.randint(1, 3), draw.randint(1, 5000 if draw.large else 150), draw.pick([1, 20, 80], [2, 3])
+    options = {
+        "own_boxes": draw.flag(),
+        "labels": draw.choice([None, None, torch.int32, torch.int64]),
+        "ties": draw.random() < 0.3,
+        "wild": draw.random() < 0.2,
+        "iou_threshold": draw.randint(0, 8) / 8,
+        "score_threshold": draw.choice([-4.0, 0.0, 0.5]),
+        "max_detections": draw.randint(1, 1200 if draw.large else 100) * (sizes[1] * sizes[2] > 300 or draw.flag()),
+        "max_per_class": draw.choice([0, draw.randint(1, 40)]),
+        "candidates_per_class": draw.choice([0, draw.randint(1, sizes[1])]),
+        "box_offset": draw.flag(),
+    }
+    return cases.nms(draw.name, *sizes, **options)
+
+
 GENERATORS = {
+    "BatchedNMS": batched_nms,
+    "DeformAggregation": deform_aggregation,
+    "RoIAlign": roi_align,
     "DCNv4": dcnv4,
     "FlashDeformAttn": flash_deform_attn,
     "MSDeformAttn": ms_deform_attn,
@@ -187,7 +230,7 @@ GENERATORS = {
     "TINShift": tin_shift,
     "PSAMask": psa_mask,
 }
-# The seeds take the operators in turn. Those that only move elements get fewer turns.
+# The seeds take the operators in turn. Those that are exact get fewer turns.
 TURNS = [*sorted(OPERATORS), *sorted(OPERATORS.keys() - cases.EXACT_OPERATORS) * 2]
 
 

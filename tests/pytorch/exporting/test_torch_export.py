@@ -98,6 +98,7 @@ def test_demo_model_samples_off_the_grid():
 @each_exporter
 def test_every_attribute_and_type_reaches_the_file(dynamo, tmp_path):
     names = "dcnv4-no_centre_even dcnv4-unequal_pairs msda-per_level_uneven masked_conv-unequal_pairs"
+    names += " aggregation-grid_sample roi_align-grown nms-labels nms-own_boxes"
     cases = [CASES_BY_ID[name] for name in [*names.split(), "psa_mask-distribute-non_square", "tin_shift-odd_hw"]]
     groups = [case.inputs(torch.float16, torch.float32) for case in cases]
     inputs = tuple(tensor for group in groups for tensor in group)

@@ -28,6 +28,8 @@ SMALL_CASES = [
         "masked_conv-one_channel",
         "tin_shift-odd_rows",
         "psa_mask-distribute-non_square",
+        "aggregation-grid_sample",
+        "roi_align-grown",
     )
 ]
 each_operator = pytest.mark.parametrize("case", BASIC_CASES, ids=case_id)
@@ -260,6 +262,8 @@ def test_repeated_classic_attention_with_points_that_are_no_view(device):
 @each_small_operator
 def test_reference_gradient_matches_finite_differences(case):
     inputs = case.inputs(torch.float64)
+    if case.op_type == "RoIAlign":
+        inputs[1][:, 0] += 0.5  # a small step down from a whole number names another image
     differentiable(case, inputs)
     assert torch.autograd.gradcheck(case.function, inputs, fast_mode=True, check_forward_ad=True)
 

@@ -17,6 +17,7 @@ from deformkit import InputError, MachineError
 from deformkit.checking.report import Stage
 from deformkit.comparing.compare import Status
 from deformkit.graph.model_file import load_model
+from deformkit.operators import OPERATORS
 from deformkit.runtimes import Settings, open_file
 from deformkit.runtimes.ort.channels_last import make_channels_last
 from deformkit.runtimes.ort.session import Session, quiet_options
@@ -25,7 +26,7 @@ from model_files import DEFORMABLE_SHAPES, PLUGIN, case_model, deformable_model,
 
 CUDA = "CUDAExecutionProvider"
 NUMPY_CASES = [case for case in CASES if all(tensor.dtype != torch.bfloat16 for tensor in case.inputs())]
-CONVOLUTIONS = [case for case in NUMPY_CASES if case.op_type.endswith("Conv2d")]
+CHANNELS_LAST_CASES = [case for case in NUMPY_CASES if OPERATORS[case.op_type].channels_last]
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 
@@ -39,7 +40,7 @@ def fixed(model, *shape):
     return model
 
 
-@pytest.mark.parametrize("case", CONVOLUTIONS, ids=case_id)
+@pytest.mark.parametrize("case", CHANNELS_LAST_CASES, ids=case_id)
 def test_the_channels_last_ops_on_the_cpu(case, tmp_path):
     tensors, feed = case_model(case, tmp_path / "m.onnx")
     source = load_model(tmp_path / "m.onnx")
@@ -91,7 +92,7 @@ def test_every_case_runs_on_the_gpu_and_again_on_other_values(case, dtype, tmp_p
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("case", CONVOLUTIONS, ids=case_id)
+@pytest.mark.parametrize("case", CHANNELS_LAST_CASES, ids=case_id)
 def test_the_channels_last_ops_on_the_gpu(case, tmp_path):
     tensors, feed = case_model(case, tmp_path / "m.onnx", torch.float16, torch.float32)
     session = deformkit.ort_session(tmp_path / "m.onnx", providers=[(CUDA, {"prefer_nhwc": "1"})])

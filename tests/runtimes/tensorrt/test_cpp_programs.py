@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from adapters import require_library
-from cases import BASIC_CASES, CASES_BY_ID, FLOAT_DTYPES
+from cases import BASIC_CASES, CASES_BY_ID, FLOAT_DTYPES, output_dtype
 from checkout import CHECKOUT
 from deformkit.core import native_libraries
 from deformkit.kernel import Kernel
@@ -17,7 +17,7 @@ from deformkit.operators import OPERATORS
 from deformkit.runtimes.numpy_kernels import specs_of
 from model_files import to_numpy
 
-SHARED_INPUTS = ("spatial_shapes", "level_start_index", "weight", "bias")  # they have no batch axis
+SHARED_INPUTS = ("spatial_shapes", "level_start_index", "weight", "bias", "rois")  # they have no batch axis
 
 
 @pytest.fixture
@@ -62,7 +62,7 @@ def host_job(case, dtype, folder):
     for tensors in (whole, first_image):
         arrays = list(map(to_numpy, tensors))
         specs = specs_of(arrays)
-        arrays.append(np.empty(0, arrays[0].dtype))
+        arrays.append(np.empty(0, np.int32 if kernel.operator.gives_indices else arrays[0].dtype))
         words.append(len(arrays))
         for spec, array in zip([*specs, kernel.check(specs)], arrays, strict=True):
             words += [array.dtype.name, array.itemsize, len(spec.shape), *spec.shape]
@@ -86,7 +86,9 @@ def test_a_cpp_host_runs_every_operator_through_the_plugin_interface(headers, tm
     assert set(output_of(host, library, input=" ".join(words)).split()) == set(OPERATORS)
     for case, tensors, path in calls:
         operator, expected = OPERATORS[case.op_type], case.expected(tensors)
-        outputs = torch.frombuffer(bytearray(path.read_bytes()), dtype=tensors[0].dtype).view(-1, *expected.shape)
+        outputs = torch.frombuffer(bytearray(path.read_bytes()), dtype=output_dtype(case, tensors[0].dtype)).view(
+            -1, *expected.shape
+        )
         assert len(outputs) == 2 * (operator.tactic_count + 1) * (1 + operator.channels_last)
         for output in outputs:
             case.check(output, tensors, expected)
