@@ -9,10 +9,11 @@ import torch
 
 import deformkit
 import deformkit_torch
-from cases import CASES_BY_ID, DEMO_OPERATORS, assert_accurate
+from cases import CASES_BY_ID, DEMO_OPERATORS, assert_accurate, output_dtype
 from deformkit.core.errors import InputError
 from deformkit.operators import DOMAIN, OPERATORS
 from deformkit_torch import nn, ops
+from deformkit_torch.common.specs import DTYPES
 from deformkit_torch.demo import demo_model, export_demo
 from stock_runtime import run_in_stock_onnxruntime
 
@@ -111,7 +112,7 @@ def test_every_attribute_and_type_reaches_the_file(dynamo, tmp_path):
     outputs = run_in_stock_onnxruntime(tmp_path / "m.onnx", inputs)
     declared = ir.load(tmp_path / "m.onnx").graph.outputs
     for case, group, output, value in zip(cases, groups, outputs, declared, strict=True):
-        assert value.dtype == ir.DataType.FLOAT16 and value.shape == output.shape
+        assert value.dtype == DTYPES[output_dtype(case, torch.float16)] and value.shape == output.shape
         case.check(output, group)
 
 
