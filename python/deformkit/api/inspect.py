@@ -2,17 +2,23 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
 
 from deformkit.building.conversion import converted
 from deformkit.core import files
+from deformkit.core.errors import DeformkitError
 from deformkit.core.shapes import Profile, Shapes, format_profile, profiles_as_json
 from deformkit.core.text import printable
+from deformkit.graph.model_file import ModelFile, UnknownType, read_model
 from deformkit.graph.profiles import known_profiles
+from deformkit.graph.queries import operator_name, unknown_operators
 from deformkit.passes.changes import Conversion
-from deformkit.runtimes import open_file
+from deformkit.passes.importing.table import foreign_nodes
+from deformkit.runtimes import Settings, open_file
+from deformkit.runtimes.ort.runtime import OrtRuntime
 
 
 @dataclass(frozen=True)
@@ -34,6 +40,8 @@ class InspectReport:
     profiles: list[Profile]
     custom_nodes: dict[str, int] | None  # by DOMAIN::OP_TYPE. None if an engine does not say
     conversion: Conversion | None  # of a model
+    unknown: list[str]  # the operators that are neither ONNX's nor deformkit's, and that convert does not replace
+    obstacle: str | None  # why the trial of convert failed
 
     def as_json(self) -> dict[str, Any]:
         conversion = self.conversion.as_json() if self.conversion else None
@@ -49,20 +57,36 @@ class InspectReport:
         }
         if self.conversion:
             sections["A trial of convert"] = self.conversion.lines() or ["changed nothing"]
+        elif self.obstacle:
+            sections["A trial of convert"] = [f"failed: {self.obstacle}"]
         lines = ("\n  ".join([f"{title}:", *map(printable, rows or ["none"])]) for title, rows in sections.items())
-        return "\n".join([printable(f"{self.file}: {self.description}"), *lines])
+        unknown = f"Unknown nodes, which need a --plugin-library of your own: {', '.join(self.unknown)}"
+        first = [unknown] * bool(self.unknown) + [f"{self.file}: {self.description}"]
+        return "\n".join([*map(printable, first), *lines])
 
 
 def inspect(
     file: files.PathLike, precision: str | None = None, portable: bool = False, shapes: Shapes | None = None
 ) -> InspectReport:
     """Describe an ONNX model or an engine. The other arguments are for a trial `convert`, which writes nothing."""
-    runtime, conversion = open_file(file), None
-    interface = _describe(runtime.inputs), _describe(runtime.outputs)
-    profiles = known_profiles(runtime.source, shapes) if runtime.source else runtime.profiles
-    if runtime.source:
-        _, conversion = converted(runtime.source, profiles, precision, portable)
-    return InspectReport(str(file), runtime.description, *interface, profiles, runtime.custom_nodes, conversion)
+    try:
+        runtime = open_file(file)
+    except UnknownType:  # the trial says so
+        runtime = OrtRuntime(ModelFile(Path(file).absolute(), read_model(file), []), Settings())
+    interface, conversion, obstacle = (_describe(runtime.inputs), _describe(runtime.outputs)), None, None
+    profiles, unknown = known_profiles(runtime.source, shapes) if runtime.source else runtime.profiles, []
+    if source := runtime.source:
+        importable = set(map(operator_name, foreign_nodes(source.model)))
+        unknown = [name for name in unknown_operators(source.model) if name not in importable]
+        try:
+            _, conversion = converted(source.copy(), profiles, precision, portable)
+            unknown = conversion.unknown
+        except DeformkitError as error:
+            if (precision or portable or shapes) and not unknown:  # the options ask for what can't be done
+                raise
+            obstacle = str(error)
+    described = str(file), runtime.description, *interface, profiles, runtime.custom_nodes
+    return InspectReport(*described, conversion, unknown, obstacle)
 
 
 def _describe(values: Mapping[str, ir.Value]) -> dict[str, TensorInfo]:

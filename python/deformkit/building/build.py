@@ -17,6 +17,7 @@ from deformkit.passes.changes import Conversion
 from deformkit.passes.inlining import inlined, nested_nodes
 from deformkit.passes.lowering import lowered
 from deformkit.runtimes.tensorrt.note import EngineNote
+from deformkit.runtimes.user_libraries import Libraries, as_paths, using
 
 
 @dataclass(frozen=True)
@@ -55,23 +56,25 @@ def build(
     portable: bool = False,
     embed_plugins: bool = False,
     inputs: Inputs = None,
+    plugin_libraries: Libraries = (),
 ) -> BuildReport:
     """Convert a model as `convert` does, and build an engine in which each of deformkit's nodes is a plugin layer.
 
     `shapes` maps input names to a shape, or to min, opt and max shapes; a list of such dicts gives several
     profiles. It defaults to the shapes noted at export. `timing_cache` is read if it exists, and then written.
     `embed_plugins` puts the native plugin library in the engine. `inputs` are real data, as for `convert`.
+    `plugin_libraries` hold the TensorRT plugins for nodes of your own, and perhaps their onnxruntime operators.
     """
     source = load_model(model)
     profiles = known_profiles(source, shapes) or [complete({}, source.inputs)]
     cache = None if timing_cache is None else Path(timing_cache)
     written = [Path(path).resolve() for path in (output, timing_cache) if path is not None]
-    if len(set(written) - source.files - input_files(inputs)) != len(written):
+    if len(set(written) - source.files - input_files(inputs) - {*as_paths(plugin_libraries)}) != len(written):
         raise InputError("The model's files, its inputs, the engine and the timing cache must all have different paths")
     feeds = load_feeds(inputs, source, profiles)
 
     warnings = []
-    with files.replacing(output) as draft:  # finds a bad path before the long build
+    with files.replacing(output) as draft, using(plugin_libraries):  # finds a bad path before the long build
         from deformkit.runtimes.tensorrt import sdk
         from deformkit.runtimes.tensorrt.builder import build_engine
 

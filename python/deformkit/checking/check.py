@@ -12,6 +12,7 @@ from deformkit.checking.page import page
 from deformkit.checking.rebuilding import EngineRebuilder, Rebuilder, SessionRebuilder, open_engine
 from deformkit.checking.report import CheckReport, Stage
 from deformkit.checking.reproducer import CheckCall
+from deformkit.checking.unknown_nodes import runnable_part
 from deformkit.comparing.compare import Status
 from deformkit.core import files
 from deformkit.core.errors import InputError, MachineError
@@ -24,12 +25,14 @@ from deformkit.graph.profiles import complete, noted_profiles
 from deformkit.graph.queries import unknown_operators
 from deformkit.graph.saving import serializable
 from deformkit.passes.changes import Conversion
+from deformkit.passes.fp32_rules import is_layer
 from deformkit.passes.inlining import inlined, nested_nodes
 from deformkit.passes.lowering import lowerable_nodes
 from deformkit.passes.pipeline import imported
 from deformkit.runtimes.base import CUDA, Runtime, Settings
 from deformkit.runtimes.ort.runtime import OrtRuntime
 from deformkit.runtimes.ort.trial import TrialRuntime
+from deformkit.runtimes.user_libraries import Libraries, as_paths, using
 
 
 def check(
@@ -45,6 +48,7 @@ def check(
     reproducer: files.PathLike | None = None,
     device: str | None = None,
     tf32: bool = False,
+    plugin_libraries: Libraries = (),
 ) -> CheckReport:
     """Compare the CPU kernels with the function bodies, the plugins with the kernels, and the GPU with the CPU.
 
@@ -54,7 +58,8 @@ def check(
     error allowed in the model's outputs.
 
     The model is first converted as `build` would convert it, and the result is compared with the original.
-    `precision` defaults to the one that the engine was built with.
+    `precision` defaults to the one that the engine was built with. `plugin_libraries` hold the TensorRT plugins and
+    the onnxruntime operators for nodes of your own. Without the second, only what comes before them is compared.
 
     On a mismatch, the report names the first tensor that goes wrong, and its node is saved with its inputs in a new
     folder, inside `reproducer` or else beside the model. `html` names a page to write, with the error by layer.
@@ -64,13 +69,15 @@ def check(
     original = load_model(model)
     for output in original.model.graph.outputs:
         numeric_dtype(output)
-    read = input_files(inputs) | ({Path(engine).resolve()} if engine else set())
+    libraries = as_paths(plugin_libraries)
+    read = input_files(inputs) | {*libraries} | ({Path(engine).resolve()} if engine else set())
     if html is not None and Path(html).resolve() in read | original.files:
         raise InputError(f"The page would replace {html}, which the check reads. Give --html another name")
     report = CheckReport(str(model), None if engine is None else str(engine), html=None if html is None else str(html))
     named = None if engine is None else Path(engine).absolute()
-    call = CheckCall(Path(model), named, None, precision, portable, tolerance, device, tf32)
-    with nullcontext() if html is None else files.replacing(html) as draft:  # finds a bad path before the long check
+    call = CheckCall(Path(model), named, None, precision, portable, tolerance, device, tf32, libraries)
+    # This finds a bad path before the long check.
+    with nullcontext() if html is None else files.replacing(html) as draft, using(libraries):
         evidence = _check(original, inputs, as_profiles(shapes), call, reproducer, report)
         if draft:
             draft.write_text(page(report, evidence), "utf-8", "backslashreplace")
@@ -86,7 +93,7 @@ def _check(
     report: CheckReport,
 ) -> Evidence | None:
     """Fill in the report. Returns the first wrong tensor, or else the one with the largest error."""
-    model, engine, _, precision, portable, tolerance, device, tf32 = call
+    model, engine, _, precision, portable, tolerance, device, tf32, libraries = call
     settings = Settings(device, tf32=tf32)
     tested = _open_engine(engine, settings, original, report)
     profiles = profiles or (tested.profiles if tested else noted_profiles(original))
@@ -103,6 +110,15 @@ def _check(
     with suppress(InputError):  # the very profiles that `convert` and `build` work from, if they name every input
         known = [complete(profile, original.inputs) for profile in profiles] or known
     original, conversion = imported(original, known, TrialRuntime)
+    original, missing = runnable_part(original) if libraries else (original, [])
+    if missing:
+        reason = f"onnxruntime has no {' or '.join(missing)} to compare with. Name its library with --plugin-library"
+        report.skip(Stage.BODIES, reason, f"{' and '.join(missing)}, and all that follows")
+        if tested:
+            report.skip(Stage.ENGINE, reason)
+            tested, settings = None, _choose_device(original, settings, report)
+        if not any(map(is_layer, original.model.graph.all_nodes())):
+            return None
     kept = tested.kept if tested and tested.precision == precision else None
     source = optimised(original, conversion, known, precision, portable, feeds, kept=kept)
     # Unless the passes made or retyped nodes, the bodies to examine are the file's own, which other runtimes will run.
@@ -111,7 +127,9 @@ def _check(
         source = original
     report.conversion, report.only_folded = conversion.lines(), keeps_nodes and conversion.changes_numbers
     if not (source.custom_nodes or conversion.changes_numbers or engine or settings.device == CUDA):
-        if unknown := unknown_operators(source.model):
+        if missing:
+            return None
+        if (unknown := unknown_operators(source.model)) and not libraries:
             raise InputError(f"{model} has nodes that the CPU can't run: {', '.join(unknown)}. {REPLACE_UNKNOWN}")
         raise InputError(
             f"{model} has none of deformkit's nodes, nor any that convert would replace, so there is nothing to "

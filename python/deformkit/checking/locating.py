@@ -106,8 +106,9 @@ class Locator:
             return None
         row, call = _row(evidence, trace, culprit), self.call._replace(engine=None)
         if stage != Stage.CONVERSION:  # the node is one of the converted model
+            on_cpu = reproducer.CheckCall(call.model, plugin_libraries=call.plugin_libraries)
             as_tested = self.call._replace(precision=None, portable=False)
-            call = as_tested if self.rebuilder and stage == self.rebuilder.stage else reproducer.CheckCall(call.model)
+            call = as_tested if self.rebuilder and stage == self.rebuilder.stage else on_cpu
         return (
             evidence._replace(comparison=row, outcome=trace.outcomes[culprit], subject=culprit),
             Mismatch(culprit, _producer(trace.truth, culprit), row),

@@ -40,13 +40,14 @@ class CheckCall(NamedTuple):
     tolerance: float | None = None
     device: str | None = None
     tf32: bool = False
+    plugin_libraries: tuple[Path, ...] = ()
 
     def __str__(self) -> str:
         words = ["deformkit", "check", str(self.model.absolute())]
-        for option, value in list(self._asdict().items())[1:]:
+        for option, value in list(self._asdict().items())[1:-1]:
             if value is not None and value is not False:
                 words += [f"--{option}"] + ([] if value is True else [str(value)])
-        return shlex.join(words)
+        return shlex.join(words + [word for path in self.plugin_libraries for word in ("--plugin-library", str(path))])
 
 
 def cut_out(trace: Trace, name: str) -> tuple[ir.Model, Arrays]:

@@ -36,6 +36,14 @@ Precision = Annotated[
 Device = Annotated[str | None, typer.Option(metavar="cpu|cuda", help="The default is a GPU if one works here.")]
 Tf32 = Annotated[bool, typer.Option("--tf32", help="Let a GPU round fp32 products to TF32, for speed.")]
 Portable = Annotated[bool, typer.Option("--portable", help="Use standard operators only, and so no plugins.")]
+PluginLibraries = Annotated[
+    list[Path] | None,
+    typer.Option(
+        "--plugin-library",
+        metavar="FILE.so",
+        help="TensorRT plugins, or onnxruntime operators, for nodes of your own. It runs in this process. Repeatable.",
+    ),
+]
 ShapeOptions = Annotated[
     list[str] | None,
     typer.Option(

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 import deformkit
-from deformkit.cli.base import Json, Model, Output, Portable, Precision, ShapeOptions, app, run
+from deformkit.cli.base import Json, Model, Output, PluginLibraries, Portable, Precision, ShapeOptions, app, run
 from deformkit.cli.inputs import with_inputs
 from deformkit.core.shapes import parse_options
 
@@ -44,6 +44,7 @@ def build(
     precision: Precision = None,
     portable: Portable = False,
     inputs: Any = None,
+    plugin_library: PluginLibraries = None,
     embed_plugins: Annotated[
         bool, typer.Option("--embed-plugins", help="Put the native plugin library in the engine.")
     ] = False,
@@ -62,6 +63,7 @@ def build(
         "portable": portable,
         "embed_plugins": embed_plugins,
         "inputs": inputs,
+        "plugin_libraries": plugin_library or (),
         "progress": True,
     }
     run(lambda: deformkit.build(model, output, parse_options(shape or ()), timing_cache, tf32, **options), as_json)

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 import deformkit
-from deformkit.cli.base import Device, Json, Model, Portable, Precision, ShapeOptions, Tf32, app, run
+from deformkit.cli.base import Device, Json, Model, PluginLibraries, Portable, Precision, ShapeOptions, Tf32, app, run
 from deformkit.cli.inputs import with_inputs
 from deformkit.core.shapes import parse_options
 
@@ -23,6 +23,7 @@ def check(
     ] = None,
     precision: Precision = None,
     portable: Portable = False,
+    plugin_library: PluginLibraries = None,
     html: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write a page with the error by layer and a heat map.")
     ] = None,
@@ -41,7 +42,7 @@ def check(
     mismatch, it names the first tensor that goes wrong, and saves that node with its inputs.
     """
     options: dict[str, Any] = {"precision": precision, "portable": portable, "html": html, "reproducer": reproducer}
-    options |= {"device": device, "tf32": tf32}
+    options |= {"device": device, "tf32": tf32, "plugin_libraries": plugin_library or ()}
 
     def command() -> Any:
         return deformkit.check(model, engine, inputs, parse_options(shape or ()), tolerance, **options)

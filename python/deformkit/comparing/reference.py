@@ -23,7 +23,7 @@ from deformkit.graph.taps import Tap
 from deformkit.graph.weights import tensors
 from deformkit.graph.widening import widen, widened
 from deformkit.runtimes.base import Arrays
-from deformkit.runtimes.ort.session import CPU_PROVIDER, Session, read_weights_beside, translated_errors, trial_options
+from deformkit.runtimes.ort.session import CPU_PROVIDER, Session, prepare_for, translated_errors, trial_options
 
 _LARGE = 1 << 21  # elements
 
@@ -158,7 +158,7 @@ class Bodies(_Reference):
 
     def _open(self, model: ir.Model) -> ort.InferenceSession:
         options = _options()
-        read_weights_beside(self._source, options)
+        prepare_for(self._source, options)
         with translated_errors(f"the function bodies of {self._source.path}"):
             return ort.InferenceSession(ir.to_proto(model).SerializeToString(), options, [CPU_PROVIDER])
 

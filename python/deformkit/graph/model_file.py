@@ -17,7 +17,10 @@ from deformkit.kernel import Kernel, TensorSpec
 from deformkit.operators import DOMAIN, DOMAIN_VERSION, PLUGIN_NAMESPACE, PLUGIN_VERSION
 
 _PLUGIN_ATTRIBUTES = {"plugin_namespace": PLUGIN_NAMESPACE, "plugin_version": PLUGIN_VERSION}
-REPLACE_UNKNOWN = "Export the model without such nodes, or with standard operators in their place"
+REPLACE_UNKNOWN = (
+    "Export the model without such nodes, or with standard operators in their place. For `build` and `check`, name "
+    "the library that has them with --plugin-library"
+)
 FIX_NODE = "Fix the layer, and export the model again"
 
 
@@ -70,7 +73,15 @@ class ModelFile:
         return proto.SerializeToString()
 
 
+class UnknownType(InputError):
+    """The file may be valid, but deformkit can't tell which kernel one of its nodes needs."""
+
+
 def load_model(path: PathLike) -> ModelFile:
+    return validated(Path(path).absolute(), read_model(path))
+
+
+def read_model(path: PathLike) -> ir.Model:
     try:
         proto = onnx.ModelProto.FromString(read(path))
         model = ir.from_proto(proto)
@@ -87,7 +98,7 @@ def load_model(path: PathLike) -> ModelFile:
     if fault := _fault_in_graph(model):
         raise InputError(f"{path} is damaged: {fault}. Export it again")
     open_weights(model, path)
-    return validated(Path(path).absolute(), model)
+    return model
 
 
 def validated(path: Path, model: ir.Model) -> ModelFile:
@@ -140,12 +151,12 @@ def _validate(model: ir.Model, node: ir.Node) -> CustomNode:
             raise InputError(f"its output is {dtype}, but the file says {node.outputs[0].dtype}")
         node.outputs[0].dtype = dtype
     except InputError as error:
-        raise InputError(f"Node {node_label(node)}: {error}. {FIX_NODE}") from None
+        raise type(error)(f"Node {node_label(node)}: {error}. {FIX_NODE}") from None
     return CustomNode(node, kernel, tuple(ir.DataType(spec.dtype) for spec in specs), dtype)
 
 
 def _spec(value: ir.Value, axes: tuple[str, ...]) -> TensorSpec:
     if value.dtype is None:
-        raise InputError(f"the file does not say what type {value.name!r} has. Add its value_info")
+        raise UnknownType(f"the file does not say what type {value.name!r} has. Add its value_info")
     shape = extents(value)
     return TensorSpec(value.dtype, (-1,) * len(axes) if shape is None else shape)

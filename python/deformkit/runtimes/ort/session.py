@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 from weakref import WeakSet
 
@@ -17,6 +18,7 @@ from deformkit.core.shapes import require_multiples
 from deformkit.graph.model_file import REPLACE_UNKNOWN, ModelFile
 from deformkit.graph.profiles import noted_multiples
 from deformkit.graph.queries import values
+from deformkit.runtimes.user_libraries import custom_op_libraries
 
 CPU_PROVIDER = "CPUExecutionProvider"
 _FATAL_ONLY = 4
@@ -60,7 +62,12 @@ def trial_options() -> ort.SessionOptions:
     return options
 
 
-def read_weights_beside(source: ModelFile, options: ort.SessionOptions) -> None:
+def prepare_for(source: ModelFile, options: ort.SessionOptions, *libraries: Path) -> None:
+    """Tell a session where the model's weights are, and give it these libraries of operators and the user's."""
+    if options not in _registered:  # a second registration is an error
+        for library in dict.fromkeys([*map(Path.resolve, libraries), *custom_op_libraries.get()]):
+            options.register_custom_ops_library(os.fsencode(library))
+        _registered.add(options)
     # As bytes: the interpreter inside Triton takes file names for ASCII, whatever the locale.
     folder = os.fsencode(source.weights_folder)
     options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
@@ -86,11 +93,8 @@ class Session(ort.InferenceSession):
         self, source: ModelFile, options: ort.SessionOptions | None = None, providers: Sequence[Any] | None = None
     ) -> None:
         options, self._multiples = options or quiet_options(), noted_multiples(source)
-        read_weights_beside(source, options)
         with translated_errors(source.path):
-            if options not in _registered:  # a second registration is an error
-                options.register_custom_ops_library(os.fsencode(native_libraries.ONNXRUNTIME.require()))
-                _registered.add(options)
+            prepare_for(source, options, native_libraries.ONNXRUNTIME.require())
             model = source.serialize(function_bodies=False)
             providers = providers or [CPU_PROVIDER]
             # On the CPU, onnxruntime 1.32 crashes in this fusion on some fp16 models, such as ALIKED.
