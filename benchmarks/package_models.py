@@ -1,18 +1,27 @@
 """Factories for real_packages.py. Each builds a package's own model, unedited and with seeded weights."""
 
 import os
+import re
 from functools import partial
 from importlib import import_module
 from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
+import torch
 from PIL import Image
 from torch import Tensor, nn
 
 import networks
+from deformkit_torch.exporting.loading import load_model
 
 seeded = networks.seeded
+
+# Among the configs that mmdet ships.
+DINO = "dino/dino-4scale_r50_8xb2-12e_coco.py"
+VFNET = "vfnet/vfnet_r50-mdconv-c3-c5_fpn_ms-2x_coco.py"
+DYHEAD = "dyhead/atss_r50_fpn_dyhead_1x_coco.py"
+MASK_RCNN = "dcnv2/mask-rcnn_r50-mdconv-c3-c5_fpn_1x_coco.py"
 
 
 def rf_detr() -> nn.Module:
@@ -85,6 +94,26 @@ def save_mask2former() -> None:
 def save_grounding_dino() -> None:
     networks.grounding_dino(small=True).model.save_pretrained("grounding-dino")
     np.savez("prompt.npz", input_ids=[networks.PROMPT])
+
+
+def save_mmdet_weights(config: str) -> None:
+    """Writes weights.pth: random, but with offsets, with scores above the thresholds, and as stable as trained ones."""
+
+    def network() -> nn.Module:
+        detector = load_model(f"mmdet:{config}").detector
+        detector.forward = detector.extract_feat
+        for name, module in detector.named_modules():
+            if isinstance(module, nn.BatchNorm2d):
+                nn.init.constant_(module.weight, 0.1 if name.endswith("bn3") else 1)  # small residuals
+        return detector
+
+    weights = seeded(network, image=(3, 128, 128)).state_dict()
+    for name, tensor in weights.items():
+        if "cls" in name and name.endswith("bias"):
+            tensor.clamp_(min=-2)
+        elif re.search(r"(reg_branches\.\d+\.4|_reg|_reg_refine|conv_offset)\.weight", name):
+            weights[name] = 0.3 * tensor  # small steps from box to box
+    torch.save(weights, "weights.pth")
 
 
 def save_photograph() -> None:

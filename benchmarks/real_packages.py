@@ -50,7 +50,16 @@ class Row(NamedTuple):
     prepare: Callable[[], None] | None = None  # writes the files that the arguments name into that folder
 
 
+def _mmdet(model: str, config: str) -> Row:
+    arguments = f"mmdet:{config} --checkpoint weights.pth --shape input:1x3x256x320"
+    return Row("onedl-mmdetection", model, arguments, partial(package_models.save_mmdet_weights, config))
+
+
 ROWS = {
+    "dino": _mmdet("DINO, ResNet-50", package_models.DINO),
+    "vfnet": _mmdet("VFNet, ResNet-50 with DCNv2", package_models.VFNET),
+    "dyhead": _mmdet("ATSS with DyHead, ResNet-50", package_models.DYHEAD),
+    "mask_rcnn": _mmdet("Mask R-CNN, ResNet-50 with DCNv2", package_models.MASK_RCNN),
     "rf_detr": Row(
         "rfdetr",
         "RF-DETR Nano, 20 queries",

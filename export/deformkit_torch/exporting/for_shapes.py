@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import partial
 from itertools import chain, repeat
 from typing import TYPE_CHECKING, Any
@@ -16,13 +15,13 @@ from deformkit.core.shapes import Shape, as_multiples, as_profiles, fixed_profil
 from deformkit_torch.common.calling import Call
 from deformkit_torch.common.report import Report
 from deformkit_torch.compat.accelerating import accelerated
+from deformkit_torch.exporting.detectors import export_detector
 from deformkit_torch.exporting.exporter import StatedRange
 from deformkit_torch.exporting.failures import user_errors
 from deformkit_torch.exporting.fallback import export_with_either
 from deformkit_torch.exporting.loading import load_model
 from deformkit_torch.exporting.outputs import Outputs, parse_outputs, select_outputs
 from deformkit_torch.mmdetection.detector import Detector
-from deformkit_torch.mmdetection.verifying import compare_with_predict
 
 if TYPE_CHECKING:
     from deformkit.data.feeds import Inputs
@@ -100,14 +99,16 @@ def export_for_shapes(
             listed = ", ".join(f"{name} {list(shape)}" for name, shape in traced.items())
             with progress.step("Running the model"), user_errors(f"The model does not run on {listed}"):
                 names = list(example.run(model))
-                verdict = [compare_with_predict(detector, example.kwargs["input"])] if detector else []
         options = {"input_names": list(profile), "output_names": names, "multiple_of": multiples}
         stated = StatedRange(profile, call_at, further)
-        # mmdet's code is written for the TorchScript exporter. The other fails on it, or takes far longer.
-        report = export_with_either(
-            model, example, path, exporter, dynamic_shapes, not detector, verify=stated, **options
-        )
-    return replace(report, notes=verdict + detector.notes()) if detector else report
+
+        def write(target: PathLike) -> Report:
+            # mmdet's code is written for the TorchScript exporter. The other fails on it, or takes far longer.
+            return export_with_either(
+                model, example, target, exporter, dynamic_shapes, not detector, verify=stated, **options
+            )
+
+        return export_detector(detector, example.kwargs["input"], path, write) if detector else write(path)
 
 
 def export_source(source: str, path: PathLike, shapes: ShapeRanges, checkpoint: PathLike | None = None) -> Report:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from deformkit_torch import ops
 from deformkit_torch.mmdetection.support import owner
 
 
@@ -41,3 +42,24 @@ def decode(coder: Any, priors: Tensor, regression: Tensor, images: Tensor) -> Te
     boxes = coder.decode(priors, regression)
     boxes = getattr(boxes, "tensor", boxes)
     return clip(boxes, images) if coder.clip_border else boxes
+
+
+def suppress(boxes: Tensor, scores: Tensor, labels: Tensor | None, cfg: Any, threshold: float) -> Detections:
+    """NMS of boxes [N, B, 1 or C, 4] with scores [N, B, C]. If there are labels [N, B], C is 1."""
+    kept = ops.batched_nms(
+        boxes,
+        scores,
+        labels,
+        iou_threshold=cfg.nms["iou_threshold"],
+        score_threshold=threshold,
+        max_detections=cfg.max_per_img,
+    ).long()
+    is_real = kept[..., 0] >= 0
+    rows, classes = kept.clamp(min=0).unbind(2)
+    places = rows * scores.shape[2] + classes
+    chosen = take(boxes.flatten(1, 2), rows if boxes.shape[2] == 1 else places)
+    return Detections(
+        torch.where(is_real[..., None], chosen, 0.0),
+        torch.where(is_real, scores.flatten(1).gather(1, places), 0.0),
+        torch.where(is_real, classes if labels is None else labels.gather(1, rows), -1),
+    )

@@ -1,5 +1,6 @@
 """Builds a detector from its config, and wraps it as a model with one input and fixed-size outputs."""
 
+import warnings
 from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
@@ -11,11 +12,11 @@ from torch import Tensor, nn
 
 from deformkit.core.errors import InputError, MachineError
 from deformkit.core.shapes import Profile, Shape, format_shape
-from deformkit_torch.mmdetection import detr
+from deformkit_torch.mmdetection import dense, detr, two_stage
 from deformkit_torch.mmdetection.patches import patched_for_tracing
 from deformkit_torch.mmdetection.support import owner
 
-_FAMILIES = {"DetectionTransformer": detr}
+_FAMILIES = {"DetectionTransformer": detr, "SingleStageDetector": dense, "TwoStageDetector": two_stage}
 
 
 def _family(cls: type) -> ModuleType:
@@ -40,6 +41,7 @@ def build_detector(config: str, is_random: bool) -> "Detector":
     cfg = Config.fromfile(path)
     if "type" not in cfg.get("model", {}):
         raise InputError(f"The config {config} describes no model")
+    warnings.filterwarnings("ignore", "torch.meshgrid: in an upcoming release")  # of each run of mmdet's code
     if not MMLogger.check_instance_created("deformkit"):
         MMLogger.get_instance("deformkit", log_level="ERROR")  # It would list every weight on the standard output.
     with (
@@ -96,7 +98,14 @@ class Detector(nn.Module):
             # One sample serves every image, so the batch stays dynamic. Its size only tells that there is no padding.
             found = _family(type(self.detector)).detect(self.detector, input, data_samples(1, (1, 1)))
         outputs = {"dets": torch.cat([found.boxes, found.scores[..., None]], 2), "labels": found.labels}
-        return outputs if found.masks is None else outputs | {"masks": found.masks}
+        outputs |= {} if found.masks is None else {"masks": found.masks}
+        # So that the file declares these shapes, which the TorchScript exporter can't work out.
+        return {name: x.reshape(input.shape[0], *map(int, x.shape[1:])) for name, x in outputs.items()}
+
+    @property
+    def test_cfg(self) -> Any:
+        """That of the last head."""
+        return (getattr(self.detector, "roi_head", None) or self.detector.bbox_head).test_cfg
 
     def multiples(self, profile: Profile) -> dict[str, Shape]:
         """mmdet pads each image to a multiple of its divisor, so that holds for a dynamic height or width."""

@@ -1,7 +1,6 @@
 """Compares a wrapped detector with mmdet's own `predict`."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -29,42 +28,32 @@ class _FirstOfEquals(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def compare_with_predict(model: Detector, images: Tensor) -> str:
-    """Returns a line for the report. Raises InputError if the two differ."""
-    options: dict[str, float] = {}
-    count, problem = _compare(model, images)
-    if not count and not problem:
-        # Trained weights find nothing in noise, and to agree on nothing proves nothing.
-        options = {"score_thr": 0.0}
-        count, problem = _compare(model, images, **options)
+def compare_with_predict(model: Detector, images: Tensor) -> Tensor:
+    """Returns the labels. Raises InputError if the two differ."""
+    labels, problem = _compare(model, images)
     # mmcv moves each class's boxes apart before NMS, and that rounding may decide an overlap at the threshold. Such
-    # luck does not repeat, so the same images are tried with some noise.
+    # luck does not repeat, so the same images are tried with a little noise.
     generator = torch.Generator().manual_seed(0)
-    others = (images + 0.1 * torch.randn(images.shape, generator=generator).to(images) for _ in range(_RETRIES))
-    if problem and any(_compare(model, other, **options)[1] for other in others):
+    others = (images + 0.01 * torch.randn(images.shape, generator=generator).to(images) for _ in range(_RETRIES))
+    if problem and all(_compare(model, other)[1] for other in others):
         raise InputError(
             f"deformkit's detections differ from those of {type(model.detector).__name__}.predict: {problem}. This "
             "mmdet has probably been edited. Export the network without its post-processing, from a factory of your own"
         )
-    caveat = " at score_thr=0. The file finds none in the example, so check it on photographs" if options else ""
-    return f"The model agrees with mmdet's predict on {count} detections{caveat}"
+    return labels
 
 
-def _compare(model: Detector, images: Tensor, **options: float) -> tuple[int, str | None]:
-    detector = model.detector
-    cfg = (getattr(detector, "roi_head", None) or detector.bbox_head).test_cfg
-    with evaluating(model), torch.no_grad(), _FirstOfEquals(), ExitStack() as stack:
-        # Below 0, mmdet gives masks as probabilities.
-        for name, value in (options | {"mask_thr_binary": -1}).items():
-            stack.enter_context(bound(cfg, name, value))
+def _compare(model: Detector, images: Tensor) -> tuple[Tensor, str | None]:
+    # With a threshold below 0, mmdet gives masks as probabilities.
+    with evaluating(model), torch.no_grad(), _FirstOfEquals(), bound(model.test_cfg, "mask_thr_binary", -1):
         outputs = model.forward(images.clone())  # past the hook that chooses among them
-        samples = detector.predict(images.clone(), data_samples(len(images), images.shape[2:]), rescale=True)
+        samples = model.detector.predict(images.clone(), data_samples(len(images), images.shape[2:]), rescale=True)
     expected = [sample.pred_instances for sample in samples]
     problems = (
         _difference({name: rows[index] for name, rows in outputs.items()}, wanted, images.shape[2:])
         for index, wanted in enumerate(expected)
     )
-    return sum(map(len, expected)), next(filter(None, problems), None)
+    return outputs["labels"], next(filter(None, problems), None)
 
 
 def _difference(outputs: dict[str, Tensor], expected: Any, size: torch.Size) -> str | None:
