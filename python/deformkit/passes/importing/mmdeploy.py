@@ -43,14 +43,15 @@ def grid_priors(source: Importer) -> ir.Value:
 
 
 def dot_product_attention(source: Importer) -> Sequence[ir.Value]:
-    """The result and the weights. mmdeploy writes it under torch 1."""
-    query, key, value, mask = source.inputs("query key value [mask]", outputs=2)
+    """The result and perhaps the weights. mmdeploy writes it under torch 1, and BEVFormer_tensorrt has one too."""
+    count = min(len(source.node.outputs), 2)
+    query, key, value, mask = source.inputs("query key value [mask]", outputs=count)
     source.allow_only()
     width = source.op("Cast", source.op("Shape", query, start=-1), to=source.dtype(query))
     query = source.op("Div", query, source.op("Sqrt", width))
     logits = source.op("MatMul", query, source.op("Transpose", key, perm=[0, 2, 1]))
     weights = source.op("Softmax", logits if mask is None else source.op("Add", logits, mask), axis=-1)
-    return source.op("MatMul", weights, value), weights
+    return (source.op("MatMul", weights, value), weights)[:count]
 
 
 def batched_nms(source: Importer) -> Sequence[ir.Value]:

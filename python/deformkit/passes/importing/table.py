@@ -52,6 +52,7 @@ _BEVFORMER: dict[str, _Function] = {
     "GridSampler2DTRT": samplers.bevformer_sampler,
     "GridSampler3DTRT": samplers.bevformer_sampler,
     "RotateTRT": samplers.rotate,
+    "QKVTRT": mmdeploy.dot_product_attention,
 }
 _IMPORTERS |= _BEVFORMER | {f"{name}2": function for name, function in _BEVFORMER.items()}  # the same, on half2
 _SAMPLERS = (samplers.sampler, samplers.bevformer_sampler, samplers.rotate)
