@@ -11,7 +11,7 @@ from cases import assert_accurate
 from deformkit import InputError
 from deformkit_torch import ops
 from foreign_files import convert, file_of, operators, run_kernels, run_stock
-from model_files import draw
+from model_files import draw, require
 
 
 def assert_gives(path, feed, expected, op_type):
@@ -162,6 +162,13 @@ def test_handmade_convolutions(node, opset, tmp_path):
 )
 def test_a_convolution_of_unknown_meaning_is_left_alone(node, reason, tmp_path):
     assert_left_alone(file_of(tmp_path, f"y = {node}", CONV, 4, **WEIGHTS), reason)
+
+
+def test_a_build_that_fails_says_why_a_node_was_not_imported(tmp_path):
+    require("build")
+    path = file_of(tmp_path, f"y = DCNv2 <{WINDOW}, scale = 2> (x, packed, weight, bias)", CONV, 4, **WEIGHTS)
+    with pytest.raises(InputError, match="meaning of its scale"):
+        deformkit.build(path, tmp_path / "m.engine")
 
 
 def test_a_handmade_convolution_gets_no_default_window(tmp_path):

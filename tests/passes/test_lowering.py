@@ -123,3 +123,4 @@ def test_the_boxes_that_suppression_keeps_are_pooled_in_an_engine(tmp_path):
     path = file_of(tmp_path, nodes, candidates() | {"x": POOLED["x"]}, 4, 13, **constants)
     report = deformkit.build(path, tmp_path / "m.engine")
     assert report.plugin_layers == (2 if sdk.IS_RTX else 0)
+    assert deformkit.build(path, tmp_path / "m.engine", portable=True).plugin_layers == 0

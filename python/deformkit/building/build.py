@@ -85,8 +85,9 @@ def build(
         if sdk.IS_RTX:
             source, changes = lowered(source)
             conversion.imported += changes
-            if portable and (plugins := " and ".join(source.operator_counts)):
-                warnings.append(f"This engine needs the plugin for {plugins}: {sdk.NAME} has no such layer of its own")
+            if portable and source.custom_nodes:
+                conversion.inlined += len(source.custom_nodes)
+                source = inlined(source)
 
         def write(source: ModelFile) -> int:
             source.model.graph.name = EngineNote(
@@ -97,8 +98,10 @@ def build(
 
         try:
             size = write(source)
-        except InputError:
+        except InputError as error:
             if not (labels := list(map(node_label, nested_nodes(source)))):
+                if refusals := Conversion([change for change in conversion.imported if not change.becomes]).lines():
+                    raise InputError("\n  ".join([str(error), *refusals])) from None
                 raise
             size = write(source := inlined(source, only_nested=True))
             conversion.inlined = len(labels)

@@ -86,6 +86,8 @@ def roi_align(
         return None, op.where(op.expand_dims(visits, 2, 3) > index, pooled, result)
 
     padded = op.reshape(op.append_zero_row(visits), count + 1)
-    most = op.take(padded, op.argmax(padded, 0), 0)
+    most = op.take(
+        padded, op.take(op.argmax(op.expand_dims(padded, 0), 1), 0, 0), 0
+    )  # TensorRT's ArgMax needs a matrix
     steps = op.where(sampling_ratio > 0, sampling_ratio * sampling_ratio, most)
     return op.transpose(op.repeat(steps, step, op.full(0.0, count, *output_size, channels))[0], 0, 3, 1, 2)
