@@ -10,7 +10,7 @@ from unittest.mock import patch
 import numpy as np
 import torch
 from PIL import Image
-from torch import Tensor, nn
+from torch import nn
 
 import networks
 from deformkit_torch.exporting.loading import load_model
@@ -73,18 +73,6 @@ def aliked() -> nn.Module:
     from kornia.feature import ALIKED
 
     return ALIKED("aliked-n16", max_num_keypoints=100, detection_threshold=0)
-
-
-class AlikedMaps(nn.Module):
-    """All of ALIKED that has a fixed size, which includes its deformable convolutions."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.aliked = aliked()
-
-    def forward(self, images: Tensor) -> dict[str, Tensor]:
-        features, scores = self.aliked.extract_dense_map(images)
-        return {"features": features, "scores": scores}
 
 
 def save_mask2former() -> None:

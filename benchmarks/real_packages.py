@@ -95,12 +95,6 @@ ROWS = {
         f"package_models:aliked --checkpoint {ALIKED_WEIGHTS} --shape images:1x3x192x256 --inputs photo.png",
         package_models.save_photograph,
     ),
-    "aliked_maps": Row(
-        "kornia",
-        "ALIKED-n16, trained, up to its feature and score maps",
-        f"package_models:AlikedMaps --checkpoint {ALIKED_WEIGHTS} --shape images:1x3x192x256 --inputs photo.png",
-        package_models.save_photograph,
-    ),
 }
 
 

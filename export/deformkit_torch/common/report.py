@@ -39,6 +39,7 @@ class Report:
     verified: list[dict[str, tuple[int, ...]]] = field(default_factory=list)
     fused: int = 0  # how many nodes the ONNX passes made of what was not replaced
     passes: list[str] = field(default_factory=list)  # what they did, in words
+    notice: str = ""  # if the graph seems to sample, and none of that was fused
     exporter: str = ""  # "dynamo" or "torchscript"
     dynamo_failure: str = ""  # if that is why the TorchScript exporter was used
     notes: list[str] = field(default_factory=list)  # on a model that deformkit wrapped, such as what its input expects
@@ -60,7 +61,7 @@ class Report:
             others = f", and on {len(listed) - _SHOWN} more" if listed[_SHOWN:] else ""
             lines += [f"The file agrees with torch on {text}" for text in listed[:_SHOWN]]
             lines[-1] += others
-        return "\n".join(lines + self.notes)
+        return "\n".join(filter(None, [self.notice, *lines, *self.notes]))
 
 
 def summarise(sites: list[Site]) -> list[str]:

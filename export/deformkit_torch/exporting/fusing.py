@@ -11,6 +11,8 @@ from deformkit.core.shapes import Profile
 from deformkit.graph.model_file import load_model
 from deformkit.graph.queries import unknown_operators
 from deformkit.graph.saving import save
+from deformkit.operators import OPERATORS
+from deformkit.passes.changes import Conversion
 from deformkit_torch.common.report import Report
 
 _SAMPLING = ("DeformConv", "Floor", "GridSample")
@@ -25,9 +27,8 @@ def fuse(path: Path, traced: ir.Model, profile: Profile, report: Report) -> None
     except DeformkitError as error:
         report.passes = [f"fused nothing: {error}"]
         return
-    report.fused = sum(bool(change.becomes) for change in (*conversion.imported, *conversion.fused))
+    report.fused = sum(change.becomes in OPERATORS for change in (*conversion.imported, *conversion.fused))
+    report.notice = conversion.notice(len(result.custom_nodes)) or ""
     if report.fused:
         save(result.model, path, external=files.weights_path(path).exists())
-    else:
-        conversion.folded = []
-    report.passes = conversion.lines()
+    report.passes = (conversion if report.fused else Conversion(fused=conversion.left_alone)).lines()

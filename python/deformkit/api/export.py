@@ -30,7 +30,9 @@ class ExportReport:
         inputs, outputs = (", ".join(map(" ".join, shapes.items())) for shapes in (self.inputs, self.outputs))
         nodes = ", ".join(f"{count} {name}" for name, count in self.nodes.items())
         details = [f"inputs: {inputs}", f"outputs: {outputs}", f"deformkit nodes: {nodes or 'none'}"]
-        return "\n  ".join([f"Exported {self.model}", *details, *str(self.adoption or "").splitlines()])
+        lines = str(self.adoption or "").splitlines()
+        notice = f"{lines.pop(0)}\n" if self.adoption and self.adoption.notice else ""
+        return notice + "\n  ".join([f"Exported {self.model}", *details, *lines])
 
 
 def require_torch() -> None:

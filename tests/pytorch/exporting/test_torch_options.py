@@ -138,3 +138,13 @@ def test_what_was_not_replaced_is_fused(tmp_path):
     assert (tmp_path / "other.onnx.data").exists()
     for path in ("m.onnx", "other.onnx"):
         assert operators_in(path) == ["MSDeformAttn"] and max(compare_file(model, inputs, path).values()) < 1e-5
+
+
+class Warp(torch.nn.Module):
+    def forward(self, x, grid):
+        return functional.grid_sample(x, grid, align_corners=False)
+
+
+def test_sampling_that_was_not_fused_is_told_first():
+    said = invoke("Warp", "--shape x:1x2x4x5 --shape grid:1x4x5x2 --exporter torchscript")
+    assert said.startswith("Nothing was fused") and operators_in("m.onnx") == ["GridSample"]
