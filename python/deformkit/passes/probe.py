@@ -122,7 +122,8 @@ class Probe:
             graph.append(ir.Node(node.domain, op_type, map(copy_of, inputs), attributes, num_outputs=len(node.outputs)))
             copies |= {old: new for old, new in zip(node.outputs, graph[-1].outputs, strict=True) if old not in feed}
         replace_outputs(graph, [copies[value] for value in results])
-        runtime = self._open_runtime(validated(self.path, ir.Model(graph, ir_version=self.model.ir_version)))
+        widen(model := ir.Model(graph, ir_version=self.model.ir_version))
+        runtime = self._open_runtime(validated(self.path, model))
         names = dict(zip(runtime.inputs, feed, strict=True))
         return lambda arrays: list(runtime.run({name: arrays[value] for name, value in names.items()}).values())
 

@@ -13,7 +13,8 @@ from deformkit.core.shapes import Shape
 from deformkit.graph.editing import Nodes
 from deformkit.graph.queries import FLOAT, constant_of, inputs_of, only_reader, op_of
 from deformkit.passes.attention.layouts import Ending, endings
-from deformkit.passes.attention.regions import ancestors, moves
+from deformkit.passes.attention.regions import QUANTIZED, QUANTIZERS, ancestors, moves
+from deformkit.passes.changes import Unsupported
 from deformkit.passes.proofs import Proposal, fused_name
 from deformkit.passes.sampling.dataflow import Dataflow, Sampler
 from deformkit.passes.sampling.site import Site
@@ -24,9 +25,7 @@ _LAYERS = ("Conv", "MatMul", "Gemm", "Einsum", "ReduceSum")
 
 def summing_layer(flow: Dataflow, sampler: Sampler) -> ir.Value | None:
     """The result of the node that sums over a sampler's points, if a fixed pattern is added to its offsets."""
-    value = sampler.samples
-    while (node := value and only_reader(value)) and (moves(node) or op_of(node) == "Mul"):
-        value = node.outputs[0]
+    node = only_reader(_path(sampler.samples)[-1]) if sampler.samples else None
     if not node or op_of(node) not in _LAYERS or not (sources := flow.sources(sampler.positions)):
         return None
     steps = (step for position in sampler.positions for step in flow.before(position, sources[-1:]))
@@ -35,15 +34,25 @@ def summing_layer(flow: Dataflow, sampler: Sampler) -> ir.Value | None:
     return node.outputs[0] if any(pattern is None or pattern.size > 1 for pattern in patterns) else None
 
 
+def _path(samples: ir.Value) -> list[ir.Value]:
+    """The samples, and the forms that they take on their way to a layer."""
+    path = [samples]
+    while (node := only_reader(path[-1])) and (moves(node) or op_of(node) in ("Mul", *QUANTIZERS)):
+        path.append(node.outputs[0])
+    return path
+
+
 def propose_convolutions(site: Site) -> Iterator[Proposal]:
+    """If there is a window of several points, this ends by raising Unsupported, since no proposal was taken."""
     flow, runs, samples, layer = site.flow, site.runs, site.sampler.samples, site.end.producer()
     assert layer is not None and samples is not None
-    if layer.op_type == "ReduceSum" or (layer.op_type != "Conv" and len(flow.operands(layer)) > 1):
-        is_dcnv4, weights = True, []
-    else:
-        carriers = {samples, *(node.outputs[0] for node in flow.between([samples], [], site.end, layer)[0])}
-        is_dcnv4, weights = False, [value for value in inputs_of(layer) if value not in carriers]
-    for window in find_windows(site, is_dcnv4) if is_dcnv4 or weights else ():
+    is_dcnv4 = layer.op_type == "ReduceSum" or (layer.op_type != "Conv" and len(flow.operands(layer)) > 1)
+    path, becomes, points = _path(samples), "DCNv4" if is_dcnv4 else "DeformConv2d", 0
+    weights = [] if is_dcnv4 else [value for value in inputs_of(layer) if value is not path[-1]]
+    for window in find_windows(site, is_dcnv4):
+        points = window.points
+        if any(op_of(node) in QUANTIZERS for value in path for node in value.consumers()):
+            raise Unsupported(QUANTIZED)
         offsets, sides = [run.shapes[window.offset] for run in runs], [window.shape(window.x, run)[2:] for run in runs]
         ways = _dcnv4(site, window) if is_dcnv4 else _deform_convs(site, window, weights)
         for mask, (channels, write) in itertools.product(_masks(site, window, weights), ways):
@@ -52,9 +61,10 @@ def propose_convolutions(site: Site) -> Iterator[Proposal]:
             for ending in endings(site.end, outputs, [0, 3, 1, 2] if is_dcnv4 else [0, 2, 3, 1], [window.offset], runs):
                 if old := site.nodes(values, [window.offset], ending.result, sides):
                     whole = partial(_write, partial(write, mask), window.x.dtype or FLOAT, ending)
-                    becomes, nodes = "DCNv4" if is_dcnv4 else "DeformConv2d", list(site.sampler.nodes)
-                    detail = "kernel: {}x{}".format(*window.kernel)
+                    nodes, detail = list(site.sampler.nodes), "kernel: {}x{}".format(*window.kernel)
                     yield Proposal(nodes, becomes, old, ending.result, whole, values, window.draw, detail)
+    if points > 1:
+        raise Unsupported(f"its points make a window, but no {becomes} gave the same numbers")
 
 
 def _masks(site: Site, window: Window, weights: list[ir.Value]) -> list[ir.Value | None]:

@@ -55,14 +55,19 @@ class Dataflow:
     def samplers(self) -> Iterator[Sampler]:
         rounded: dict[ir.Value, frozenset[ir.Value]] = defaultdict(frozenset)  # the positions behind an index
         fractions: set[ir.Value] = set()  # positions whose distance from a pixel is worked out
+        known: set[ir.Value] = set()
         groups = defaultdict(list)
         for node in self.order:
             op, operands = op_of(node), self.operands(node)
             behind = frozenset().union(*(rounded[value] for value in operands))
             if op == "GridSample":
                 yield Sampler((node,), (inputs_of(node)[1],), node.outputs[0])
-            elif op in _ROUNDINGS:
-                rounded[node.outputs[0]] = frozenset(operands)
+            elif op in _ROUNDINGS and operands:
+                # Floor(x + 1) rounds the same position as an earlier Floor(x).
+                shifted = (item.value for item in reversed(ancestors(operands[0], affine=True)) if item.scale == 1)
+                position = next((value for value in shifted if value in known), operands[0])
+                known.add(position)
+                rounded[node.outputs[0]] = frozenset([position])
             elif op in GATHERS and len(operands) == 2 and rounded[operands[1]]:
                 groups[rounded[operands[1]], ancestors(operands[0])[-1].value].append(node)
             elif behind and (is_smooth(node) or op in (*_INDEXING, *QUANTIZERS, "Where")):
@@ -105,11 +110,10 @@ class Dataflow:
         """The nodes that lead to `end` and could be part of sampling, in order. Of layers, only `layer` is taken."""
         found, stack = set[ir.Node](), [end]
         while stack:
-            node = None if (value := stack.pop()) in stops else value.producer()
-            if node is None or node in found or (op_of(node) in ("MatMul", "Einsum") and len(self.operands(node)) < 2
-                                                 and node is not layer):  # fmt: skip
+            if (value := stack.pop()) in stops or (node := value.producer()) is None or node in found:
                 continue
-            if node is layer or _carries_samples(node) or op_of(node) in _INDEXING:
+            is_layer = op_of(node) in ("MatMul", "Einsum") and len(self.operands(node)) < 2
+            if node is layer or (_carries_samples(node) and not is_layer) or op_of(node) in _INDEXING:
                 found.add(node)
                 stack += self.operands(node)
         return sorted(found, key=self.order.__getitem__)

@@ -12,7 +12,7 @@ from deformkit.graph.queries import constant_of, infer_shapes, inputs_of, name_o
 from deformkit.onnx_graph import attach_function_bodies
 from deformkit.passes.attention.fusing import fuse_attention
 from deformkit.passes.attention.regions import NESTED, QUANTIZED, QUANTIZERS, is_sequence, rearrangements
-from deformkit.passes.changes import Change, Unsupported
+from deformkit.passes.changes import RESAMPLING, Change, Unsupported
 from deformkit.passes.probe import Probe
 from deformkit.passes.proofs import Proposal, commit, fused_name
 from deformkit.passes.sampling.convolutions import propose_convolutions, summing_layer
@@ -40,7 +40,8 @@ def fuse_sampling(probe: Probe, vetoes: Mapping[str, str]) -> list[Change]:
     infer_shapes(probe.model)
     flow = Dataflow(probe.model.graph)
     layers = {sampler: end for sampler in flow.samplers() if (end := summing_layer(flow, sampler))}
-    changes = _fuse(probe, flow, layers, propose_convolutions, vetoes, {})
+    unfused: dict[Sampler, str] = {}
+    changes = _fuse(probe, flow, layers, propose_convolutions, vetoes, unfused)
 
     flow = Dataflow(probe.model.graph)
     refusals = {sampler: _obstacle(sampler) for sampler in _gathers(flow)}
@@ -49,7 +50,13 @@ def fuse_sampling(probe: Probe, vetoes: Mapping[str, str]) -> list[Change]:
     for (nodes, *_), reason in refusals.items():
         if nodes[0].graph is not None:
             changes.append(Change(nodes[0].op_type, list(map(name_of, nodes)), None, reason))
-    return changes + fuse_attention(probe, vetoes)
+    # A convolution that was left alone looks like a warp to the fusion of attention.
+    reasons = {name(sampler.nodes[0]): reason for sampler, reason in unfused.items() for name in (name_of, fused_name)}
+    for change in fuse_attention(probe, vetoes):
+        changes.append(
+            change._replace(detail=reasons.get(change.nodes[0], RESAMPLING)) if change.detail == RESAMPLING else change
+        )
+    return changes
 
 
 def _gathers(flow: Dataflow) -> list[Sampler]:
@@ -89,6 +96,7 @@ def _fuse(
     if not ends:
         return []
     nodes = [node for end in ends.values() for node in flow.before(rearrangements(end)[-1], (), end.producer())]
+    nodes += [node for sampler in ends if sampler.samples for node in flow.before(sampler.samples)]
     tensors = list(dict.fromkeys(value for node in nodes for value in (*inputs_of(node), *node.outputs)))
     arguments = [value for value in tensors if value not in flow.dependence.activations and constant_of(value) is None]
     try:
