@@ -15,6 +15,7 @@ from deformkit.core.progress import step
 from deformkit.graph.dependence import SIZED_BY_VALUES, Dependence
 from deformkit.graph.editing import tidy
 from deformkit.graph.queries import constant_of, infer_shapes, inputs_of, name_of, op_of
+from deformkit.passes.attention.aggregation import propose_aggregations
 from deformkit.passes.attention.regions import NESTED, Region, data_inputs, find_regions, is_sequence, nodes_between
 from deformkit.passes.attention.search import LayoutSearch
 from deformkit.passes.attention.writing import draw_grids, write_fusion
@@ -94,3 +95,4 @@ def _proposals(probe: Probe, region: Region, runs: list[Observation]) -> Iterato
             write, draw = partial(write_fusion, fusion, probe, runs), partial(draw_grids, grids)
             detail = f"points per level: {fusion.points}"
             yield Proposal(fusion.samplers, "MSDeformAttn", old, fusion.result, write, values, draw, detail)
+        yield from propose_aggregations(probe, region, total, runs)
