@@ -12,8 +12,8 @@ from deformkit.passes.changes import RESAMPLING, Unsupported
 
 NESTED = "it is inside a loop or a branch"
 QUANTIZED = (
-    "its samples are quantized before they are summed, which no fused node can do. "
-    "Convert the float model first, and quantize only its Conv, MatMul and Gemm nodes"
+    "its samples are quantized before they are summed, which no fused node can do. Quantize the model again with only "
+    "Conv, MatMul and Gemm in op_types_to_quantize, and any of those that reads the samples in nodes_to_exclude"
 )
 QUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
 # These only move or select the elements of their first input.

@@ -1,6 +1,7 @@
 """Fuse all the sampling that a model writes in standard nodes: convolutions first, then gathers, then attention."""
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 
 import onnx_ir as ir
 
@@ -26,16 +27,16 @@ _NOT_BILINEAR = "it interpolates between pixels, but no GridSample gave the same
 
 def allow_grid_samples(model: ir.Model) -> None:
     """Raise the opset of a model that samples by gathers. If that fails, they will be left alone."""
-    if model.opset_imports.get("", 1) < _GRID_SAMPLE_OPSET and _gathers(Dataflow(model.graph)):
-        try:
-            require_opset(model, _GRID_SAMPLE_OPSET, "GridSample")
-        except InputError:
-            return
+    if model.opset_imports.get("", 1) < _GRID_SAMPLE_OPSET and _may_sample(model):
+        infer_shapes(model)
+        if _gathers(Dataflow(model.graph)):
+            with suppress(InputError):
+                require_opset(model, _GRID_SAMPLE_OPSET, "GridSample")
 
 
 def fuse_sampling(probe: Probe, vetoes: Mapping[str, str]) -> list[Change]:
     """`vetoes` has the names of nodes that are not to be made, each with the reason."""
-    if not any(op_of(node) in ("GridSample", "Floor") for node in probe.model.graph.all_nodes()):
+    if not _may_sample(probe.model):
         return []
     infer_shapes(probe.model)
     flow = Dataflow(probe.model.graph)
@@ -57,6 +58,10 @@ def fuse_sampling(probe: Probe, vetoes: Mapping[str, str]) -> list[Change]:
             change._replace(detail=reasons.get(change.nodes[0], RESAMPLING)) if change.detail == RESAMPLING else change
         )
     return changes
+
+
+def _may_sample(model: ir.Model) -> bool:
+    return any(op_of(node) in ("GridSample", "Floor") for node in model.graph.all_nodes())
 
 
 def _gathers(flow: Dataflow) -> list[Sampler]:

@@ -107,7 +107,7 @@ def propose_grid_samples(site: Site) -> Iterator[Proposal]:
     points = sum(math.prod(runs[0].shapes[value]) for value in site.sampler.positions) // 2
     channels = math.prod(runs[0].shapes[site.end]) // max(points, 1)
     images = [image for image in _images(site, channels) if all(map(image.shape, runs))]
-    for grid, image in itertools.product(_grids(site, points), images):
+    for grid, image in _pairs(site, points, images):
         shapes = list(map(image.shape, runs))
         outputs = [(*shape[:2], *grid.size(run, shape[0])) for run, shape in zip(runs, shapes, strict=True)]
         for ending in endings(site.end, outputs, [0, 2, 3, 1], [image.source, *grid.sources], runs):
@@ -128,17 +128,25 @@ def _images(site: Site, channels: int) -> Iterator[_Image]:
         yield from (_Image(source, channels, is_last, width) for is_last in (False, True) for source in sources)
 
 
-def _grids(site: Site, points: int) -> Iterator[_Grid]:
+def _pairs(site: Site, points: int, images: list[_Image]) -> Iterator[tuple[_Grid, _Image]]:
     """A tensor that is a grid already comes first, since the fusion of attention can see through that."""
     positions, shapes = site.sampler.positions, site.runs[0].shapes
     for source in site.flow.sources(positions):
         if shapes[source][-1:] == (2,) and math.prod(shapes[source]) == 2 * points:
-            yield from (_Grid((source,), -1, low, aligned) for low in (-1, 0) for aligned in (0, 1))
+            zeros = np.zeros(shapes[source], np.float32)
+            function = site.positions_from({source: zeros}, site.runs[0])
+            unit = np.max(function({source: zeros + 1}) - function({source: zeros}))  # in pixels
+            for image, low, aligned in itertools.product(images, (-1, 0), (0, 1)):
+                if abs(unit * (1 - low) + aligned - max(image.shape(site.runs[0])[2:])) < 0.1:
+                    yield _Grid((source,), -1, low, aligned), image
     if len(positions) == 1:
         axes = [axis for axis, extent in enumerate(shapes[positions[0]]) if extent == 2][::-1]
-        yield from (_Grid(positions, axis, order=order) for axis in axes for order in (1, -1))
     elif len(positions) == 2 and all(run.shapes[positions[0]] == run.shapes[positions[1]] for run in site.runs):
-        yield from (_Grid(positions, order=order) for order in (1, -1))
+        axes = [-1]
+    else:
+        return
+    for axis, image, order in itertools.product(axes, images, (1, -1)):
+        yield _Grid(positions, axis, order=order), image
 
 
 def _write(site: Site, image: _Image, grid: _Grid, padding: str, ending: Ending, nodes: Nodes) -> ir.Value:

@@ -1,6 +1,6 @@
 """One sampler, with what the trials showed of the nodes around it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from deformkit.passes.changes import Unsupported
 from deformkit.passes.probe import Observation, Probe
 from deformkit.passes.sampling.dataflow import THRESHOLDS, Dataflow, Sampler
 
+Feed = dict[ir.Value, np.ndarray]
 _NO_LIMIT = 1 << 30  # exporters write a clamp that has one end with a huge number at the other
 
 
@@ -50,6 +51,17 @@ class Site(NamedTuple):
             if limit not in dependence.on_inputs and ((numbers > np.min(sides)) & (numbers < _NO_LIMIT)).any():
                 raise Unsupported("its positions have a fixed limit, though its image's size is dynamic")
         return nodes
+
+    def positions_from(self, feed: Feed, run: Observation) -> Callable[[Feed], np.ndarray]:
+        """A function that gives the sampler's positions, in pixels and in one row, for arrays like `feed`."""
+        (node, *_), positions, _ = self.sampler
+        unit = np.ones(1)
+        if node.op_type == "GridSample":
+            sides = np.array(run.shapes[self.sampler.images[0]][:1:-1])
+            unit = (sides - node.attributes.get_int("align_corners", 0)) / 2
+        nodes = dict.fromkeys(step for value in positions for step in self.flow.before(value, list(feed)))
+        function = self.probe.open_nodes(list(nodes), feed, positions, run)
+        return lambda arrays: np.concatenate([(array * unit).ravel() for array in function(arrays)])
 
     def _is_static(self, sides: Shape) -> bool:
         """Whether the graph shows that the image has one height and width."""

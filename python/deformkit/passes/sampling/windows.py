@@ -71,6 +71,8 @@ def find_windows(site: Site, is_dcnv4: bool) -> Iterator[Window]:
         [value for value in site.flow.sources(values)[::-1] if len(runs[0].shapes[value]) == 4]
         for values in (sampler.images, sampler.positions)
     )
+    if not images or (sampler.nodes[0].op_type == "GridSample" and sampler.images[0] not in images):
+        return
     run = max(runs, key=lambda run: math.prod(run.shapes[sampler.positions[0]][1:]))
     if sampler.nodes[0].attributes.get_int("align_corners") and len({run.shapes[images[0]][1:] for run in runs}) > 1:
         # On an axis of one pixel, every position is then that pixel. Only a padded image never has such an axis.
@@ -89,22 +91,15 @@ def find_windows(site: Site, is_dcnv4: bool) -> Iterator[Window]:
 
 def _measured(site: Site, window: Window, run: Observation) -> Window | None:
     """With its taps, scale and stride, if those are regular. They show in the positions that some offsets give."""
-    (node, *_), positions, _ = site.sampler
-    unit: Any = 1.0
-    if node.op_type == "GridSample":
-        unit = (np.array(run.shapes[site.sampler.images[0]][:1:-1]) - node.attributes.get_int("align_corners", 0)) / 2
     zeros = np.zeros((2, *window.coordinates(run)), np.float32)
-    nodes = dict.fromkeys(step for value in positions for step in site.flow.before(value, [window.offset]))
-    function = site.probe.open_nodes(list(nodes), window.feed(*zeros), positions, run)
-
-    def pixels(offsets: np.ndarray) -> np.ndarray:
-        return np.concatenate([(array * unit).ravel() for array in function(window.feed(*offsets))])
+    pixels = site.positions_from(window.feed(*zeros), run)
+    origin = pixels(window.feed(*zeros))
 
     def locate(count: int, row: int, column: int) -> tuple[np.ndarray, float] | None:
         """Where the first points of one output pixel lie, and the scale. Each is told by how far its mark moves it."""
         marked, marks = zeros.copy(), np.arange(1, 2 * count + 1) * _MARK
         marked[:, 0, 0, :count, row, column] = marks.reshape(count, 2).T
-        moves = pixels(marked) - origin
+        moves = pixels(window.feed(*marked)) - origin
         places = sorted(np.flatnonzero(moves), key=moves.__getitem__)
         if len(places) != len(marks) or not np.allclose(
             moves[places], marks * (scale := moves.max() / marks[-1]), 1e-3
@@ -112,7 +107,6 @@ def _measured(site: Site, window: Window, run: Observation) -> Window | None:
             return None
         return (origin[places].reshape(count, 2), float(f"{scale:.6g}")) if scale > 0 else None
 
-    origin = pixels(zeros)
     first, second = locate(window.points, 0, 0), locate(1, *(min(extent - 1, 1) for extent in zeros.shape[4:]))
     if not first or not second or not (window.is_dcnv4 or math.isclose(first[1], 1, rel_tol=1e-4)):
         return None
