@@ -1,16 +1,21 @@
 """Sampling that is written in standard nodes is fused if that changes no result, and is reported otherwise."""
 
+import importlib.util
+import runpy
 from functools import partial
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
-from test_convert_attention import assert_same, by_head, by_query, draw_inputs, export, images
+from test_convert_attention import assert_same, by_head, by_query, classic, draw_inputs, export, images
 from torch.nn.functional import grid_sample
 from torchvision.ops import deform_conv2d
 
 import deformkit
-from foreign_files import convert, operators
-from model_files import require
+from cases import assert_accurate
+from foreign_files import convert, operators, run_kernels, write
+from model_files import draw, require
 from written_sampling import by_grid_sample, by_rows, clamped, dcnv3, deform_conv, masked, to_pixels
 
 pytestmark = pytest.mark.filterwarnings("ignore")  # the exporters' own
@@ -35,10 +40,6 @@ def on_grid(sample, **options):
     return lambda image, grid: sample(image, *to_pixels(image, grid, **options))
 
 
-def mmcv_sampler(image, grid):
-    return pytest.importorskip("mmcv.ops.point_sample").bilinear_grid_sample(image, grid)
-
-
 @pytest.mark.parametrize(
     "function",
     [
@@ -54,6 +55,19 @@ def test_gathers_become_a_grid_sample(function, tmp_path):
     assert (operators(output)["GridSample"], operators(output)["Floor"]) == (1, 0), report
     for sizes in ((1, 1, 2), (3, 12, 4)):
         assert_same(function, output, image_and_grid(*sizes))
+
+
+def test_mmcvs_own_sampler_below_the_opset_of_grid_sample(tmp_path):
+    if not (package := importlib.util.find_spec("mmcv")):
+        pytest.skip("needs mmcv or mmcv-lite")
+    # By its path, since mmcv.ops needs the compiled extension.
+    sample = runpy.run_path(str(Path(package.origin).with_name("ops") / "point_sample.py"))["bilinear_grid_sample"]
+    module = type("Model", (torch.nn.Module,), {"forward": lambda self, *args: sample(*args)})()
+    inputs, path = image_and_grid(), tmp_path / "m.onnx"
+    torch.onnx.export(module, (*inputs.values(),), path, input_names=[*inputs], dynamo=False, opset_version=11)
+    _, output = convert(path)
+    assert set(operators(output)) <= {"GridSample", "Constant"}
+    assert_same(sample, output, inputs)
 
 
 def drops_the_rim(image, grid):
@@ -131,6 +145,47 @@ def test_a_deformable_convolution(kernel, stride, padding, dilation, groups, has
     assert_same(right, output, {"x": torch.randn(3, 6, 11, 6)})
 
 
+_PAIRS = """g (T[1, 2, 4, 5] x, T[1, 18, 4, 5] offset, T[1, 9, 4, 5] mask) => (T[1, 3, 4, 5] y) {
+    moved = Reshape(offset, by_point)   places = Add(fixed, moved)   low = Floor(places)   part = Sub(places, low)
+    whole = Cast <to = 7> (low)   padded = Pad(x, pads)   pixels = Transpose <perm = [0, 2, 3, 1]> (padded)
+    CORNERS
+    samples = Sum(term0, term1, term2, term3)
+    shares = Reshape(mask, by_pixel)   scaled = Mul(samples, shares)   split = Reshape(scaled, by_tap)
+    turned = Transpose <perm = [4, 2, 0, 3, 1]> (split)   tiles = Reshape(turned, tiled)
+    y = Conv <strides = [3, 3]> (tiles, weight)
+}"""
+_CORNER = """next# = Add(whole, step#)   above# = Max(next#, zero)   index# = Min(above#, last)
+    pairs# = Transpose <perm = [0, 1, 3, 2]> (index#)   taken# = GatherND <batch_dims = 1> (pixels, pairs#)
+    signed# = Mul(part, sign#)   near# = Add(signed#, rest#)   down#, across# = Split <axis = 2> (near#)
+    both# = Mul(down#, across#)   share# = Reshape(both#, by_pixel)   term# = Mul(taken#, share#)
+"""
+
+
+def test_a_half_convolution_that_rounds_pairs_and_gathers_by_them(tmp_path):
+    """As deform-conv2d-onnx-exporter does, and so BiRefNet's files."""
+    half, steps = np.float16, np.array(list(np.ndindex(2, 2))).reshape(4, 2, 1)
+    shapes = {"by_point": [1, 9, 2, 20], "by_pixel": [1, 9, 20, 1], "by_tap": [3, 3, 4, 5, 2], "tiled": [1, 2, 12, 15]}
+    constants = shapes | {
+        "pads": [0, 0, 1, 1] * 2,
+        "zero": 0,
+        "last": [[5], [6]],
+        "weight": draw(3, 2, 3, 3).astype(half),
+    }
+    constants["fixed"] = (np.indices((3, 3)).reshape(2, 9).T[..., None] + np.indices((4, 5)).reshape(2, 20)).astype(
+        half
+    )
+    for i, step in enumerate(steps):
+        constants |= {f"step{i}": step, f"sign{i}": (2 * step - 1).astype(half), f"rest{i}": (1 - step).astype(half)}
+    text = _PAIRS.replace("T[", "float16[").replace("CORNERS", "".join(_CORNER.replace("#", i) for i in "0123"))
+    report, output = convert(write(tmp_path / "m.onnx", text, 13, **constants))
+    assert report.nodes == {"DeformConv2d": 1}, report
+    inputs = {"x": torch.randn(1, 2, 4, 5), "offset": wide(1, 18, 4, 5), "mask": torch.rand(1, 9, 4, 5)}
+    x, offset, mask = (tensor.half().float() for tensor in inputs.values())
+    (result,) = run_kernels(output, {name: tensor.half().numpy() for name, tensor in inputs.items()})
+    weight = torch.from_numpy(constants["weight"]).float()
+    assert_accurate(result, deform_conv2d(x, offset, weight, padding=1, mask=mask), torch.half)
+
+
 def test_a_convolution_that_repeats_the_border_keeps_doing_so(tmp_path):
     def written(x, offset):
         return deform_conv(x, offset, torch.arange(36.0).view(2, 2, 3, 3), None, (1, 1), (1, 1), (1, 1), clamped)
@@ -163,6 +218,50 @@ def test_dcnv3(window, tmp_path):
     assert_same(layer, output, {"x": torch.randn(3, 9, 4, 8)})
 
 
+@pytest.mark.parametrize("order", ["nqklpm", "nqmpkl"])
+def test_sparse4ds_aggregation(order, tmp_path):
+    def aggregate(maps, locations, weights):
+        batch, cameras = maps.shape[:2]
+        grid = (locations * 2 - 1).flatten(0, 1)
+        levels = [grid_sample(a.flatten(0, 1), grid, align_corners=False) for a in (maps, maps[..., ::2, ::2].tanh())]
+        samples = torch.stack(levels, 1).reshape(batch, cameras, 2, 2, 3, -1, 2).permute(0, 5, 1, 2, 6, 3, 4)
+        shares = weights.tanh().permute([order.index(axis) for axis in "nqklpm"])
+        return (shares[..., None] * samples).sum(2).sum(2).flatten(3).sum(2)
+
+    def inputs(batch, queries, height):
+        weights = torch.rand([{"n": batch, "q": queries, "k": 3}.get(axis, 2) for axis in order])
+        places = torch.rand(batch, 3, queries, 2, 2) * 1.4 - 0.2
+        return {"maps": torch.randn(batch, 3, 6, height, 7), "locations": places, "weights": weights}
+
+    axes = {"maps": {0: "n", 3: "h"}, "locations": {0: "n", 2: "q"}, "weights": {0: "n", 1: "q"}}
+    report, output = convert(export(aggregate, tmp_path, inputs=inputs(2, 4, 5), axes=axes))
+    assert report.nodes == {"DeformAggregation": 1}, report
+    assert_same(aggregate, output, inputs(3, 5, 8))
+
+
+def test_boxes_that_are_repeated_for_each_point_are_folded(tmp_path):
+    """As RF-DETR's are."""
+
+    def attention(value, offsets, weights, boxes):
+        boxes = boxes[:, :, None].expand(-1, -1, 3, -1).repeat_interleave(2, 2)[:, :, None]
+        locations = boxes[..., :2] + offsets.flatten(3, 4) / 2 * boxes[..., 2:] * 0.5
+        return classic(value, locations.reshape(offsets.shape), weights)
+
+    inputs = draw_inputs(2) | {"boxes": torch.rand(2, 7, 4)}
+    report, output = convert(export(attention, tmp_path, inputs=inputs))
+    assert "reference boxes (1)" in str(report)
+    assert_same(attention, output, draw_inputs(3, 4) | {"boxes": torch.rand(3, 4, 4)})
+
+
+def test_discrete_attention_is_reported(tmp_path):
+    def nearest(image, grid):
+        index = (grid[..., 0] * 35).long().clamp(0, 34).flatten(1)[:, None].expand(-1, 3, -1)
+        return (image.flatten(2).gather(2, index).view(2, 3, 9, 11) * grid[:, None, ..., 1]).sum(-1)
+
+    report = str(convert(export_sampler(nearest, tmp_path, batch=2))[0])
+    assert report.startswith("Nothing was fused") and "nearest pixel" in report
+
+
 def test_flow_warps_are_not_called_attention(tmp_path):
     def blend(image, grid):
         share = grid[..., 0].sigmoid()[:, None]
@@ -171,7 +270,7 @@ def test_flow_warps_are_not_called_attention(tmp_path):
 
     report, _ = convert(path := export_sampler(blend, tmp_path, batch=2))
     assert str(report).startswith("Nothing was fused. The model samples in 3 places")
-    assert "flow warp" in str(report) and "ttention" not in str(report).split("For an engine")[0].split("\n", 2)[2]
+    assert "flow warp" in str(report) and "attention" not in "".join(report.conversion.lines())
     require("build", "plugins")
     assert str(deformkit.build(path, tmp_path / "m.engine")).startswith("Nothing was fused")
 

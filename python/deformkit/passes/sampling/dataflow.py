@@ -7,11 +7,11 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from deformkit.graph.dependence import Dependence
-from deformkit.graph.queries import SHAPE_READERS, inputs_of, op_of
+from deformkit.graph.queries import INT64, SHAPE_READERS, inputs_of, op_of
 from deformkit.passes.attention.regions import QUANTIZERS, ancestors, is_sequence, moves
 
 GATHERS = ("Gather", "GatherElements", "GatherND")
-_ROUNDINGS = ("Floor", "Ceil")
+_ROUNDINGS = ("Floor", "Ceil", "Round")
 _SUMS = ("Add", "Sum", "ReduceSum", "MatMul", "Einsum")
 _COPIES = ("Concat", "Expand", "Pad", "Tile")
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Neg", "Sum")
@@ -26,6 +26,7 @@ class Sampler(NamedTuple):
     nodes: tuple[ir.Node, ...]
     positions: tuple[ir.Value, ...]  # the grid, or what is rounded
     samples: ir.Value | None  # in which the corners have been summed
+    is_nearest: bool = False  # its gathers give weighted points that are not interpolated
 
     @property
     def images(self) -> list[ir.Value]:
@@ -62,7 +63,7 @@ class Dataflow:
             behind = frozenset().union(*(rounded[value] for value in operands))
             if op == "GridSample":
                 yield Sampler((node,), (inputs_of(node)[1],), node.outputs[0])
-            elif op in _ROUNDINGS and operands:
+            elif operands and (op in _ROUNDINGS or (not behind and _truncates(node))):
                 # Floor(x + 1) rounds the same position as an earlier Floor(x).
                 shifted = (item.value for item in reversed(ancestors(operands[0], affine=True)) if item.scale == 1)
                 position = next((value for value in shifted if value in known), operands[0])
@@ -76,20 +77,23 @@ class Dataflow:
                 if op == "Sub" and any(not rounded[value] and _is_real(value) for value in operands):
                     fractions |= behind
         for (positions, _), gathers in groups.items():
+            sampler = Sampler(tuple(gathers), tuple(sorted(positions, key=self._place)), self.first_sum(gathers))
             if fractions & positions:
-                yield Sampler(tuple(gathers), tuple(sorted(positions, key=self._place)), self._blend(gathers))
+                yield sampler
+            elif all(map(_is_real, positions)) and self.first_sum(gathers, ("ReduceSum",)):
+                yield sampler._replace(samples=None, is_nearest=True)
 
     def _place(self, value: ir.Value) -> tuple[int, str]:
         return self.order.get(value.producer(), -1), str(value.name)  # type: ignore[arg-type]
 
-    def _blend(self, gathers: list[ir.Node]) -> ir.Value | None:
-        """The first sum that all of the gathers' elements have gone into."""
-        waiting = set(gathers)
+    def first_sum(self, nodes: list[ir.Node], sums: Collection[str] = _SUMS) -> ir.Value | None:
+        """The first of `sums` that all of the nodes' results have gone into."""
+        waiting = set(nodes)
         while waiting:
             waiting.remove(node := min(waiting, key=self.order.__getitem__))
-            if not _carries_samples(node) or node.graph is not gathers[0].graph:
+            if not _carries_samples(node) or node.graph is not nodes[0].graph:
                 return None
-            if not waiting and op_of(node) in _SUMS:
+            if not waiting and op_of(node) in sums:
                 return node.outputs[0]
             waiting |= {reader for reader in node.successors() if op_of(reader) not in SHAPE_READERS}
         return None
@@ -138,8 +142,15 @@ class Dataflow:
         return nodes, list(dict.fromkeys(value for value in read if value not in carried and value not in placed))
 
 
+def _truncates(node: ir.Node) -> bool:
+    if op_of(node) != "Cast" or node.attributes.get_int("to") not in (ir.DataType.INT32, INT64):
+        return False
+    return inputs_of(node)[0].dtype is not None and _is_real(inputs_of(node)[0])
+
+
 def _is_real(value: ir.Value) -> bool:
-    origin = ancestors(value)[-1].value
+    """Whether it holds floats that are not just integers, converted and scaled."""
+    origin = ancestors(value, affine=True)[-1].value
     node = origin.producer()
     dtype = (inputs_of(node)[0] if node and op_of(node) == "Cast" else origin).dtype
     return dtype is None or dtype.is_floating_point()

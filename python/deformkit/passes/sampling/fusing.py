@@ -17,7 +17,7 @@ from deformkit.passes.changes import RESAMPLING, Change, Unsupported
 from deformkit.passes.probe import Probe
 from deformkit.passes.proofs import Proposal, commit, fused_name
 from deformkit.passes.sampling.convolutions import propose_convolutions, summing_layer
-from deformkit.passes.sampling.dataflow import Dataflow, Sampler
+from deformkit.passes.sampling.dataflow import GATHERS, Dataflow, Sampler
 from deformkit.passes.sampling.grid_samples import propose_grid_samples
 from deformkit.passes.sampling.site import Site
 
@@ -29,7 +29,7 @@ def allow_grid_samples(model: ir.Model) -> None:
     """Raise the opset of a model that samples by gathers. If that fails, they will be left alone."""
     if model.opset_imports.get("", 1) < _GRID_SAMPLE_OPSET and _may_sample(model):
         infer_shapes(model)
-        if _gathers(Dataflow(model.graph)):
+        if any(sampler.samples for sampler in _gathers(Dataflow(model.graph))):
             with suppress(InputError):
                 require_opset(model, _GRID_SAMPLE_OPSET, "GridSample")
 
@@ -61,7 +61,7 @@ def fuse_sampling(probe: Probe, vetoes: Mapping[str, str]) -> list[Change]:
 
 
 def _may_sample(model: ir.Model) -> bool:
-    return any(op_of(node) in ("GridSample", "Floor") for node in model.graph.all_nodes())
+    return any(op_of(node) in ("GridSample", *GATHERS) for node in model.graph.all_nodes())
 
 
 def _gathers(flow: Dataflow) -> list[Sampler]:
@@ -70,6 +70,8 @@ def _gathers(flow: Dataflow) -> list[Sampler]:
 
 def _obstacle(sampler: Sampler) -> str:
     """Why gathers are left alone, if no proposal for them holds."""
+    if sampler.is_nearest:
+        return "it takes the nearest pixel, and deformkit's kernels interpolate"
     nodes = set(sampler.nodes)
     for _ in range(0 if sampler.samples else 4):
         nodes |= {reader for node in nodes for reader in node.successors()}

@@ -152,7 +152,9 @@ def _pairs(site: Site, points: int, images: list[_Image]) -> Iterator[tuple[_Gri
 def _write(site: Site, image: _Image, grid: _Grid, padding: str, ending: Ending, nodes: Nodes) -> ir.Value:
     run, own = site.runs[0], image.source.dtype or FLOAT
     # Runtimes want one type for both inputs, and a grid that is worked out here must not be rounded.
-    dtype = own if grid.low == -1 and grid.sources[0].dtype == own else FLOAT
+    # onnxruntime's GridSample takes only fp32 on a GPU, so a half one is made only for attention to replace.
+    is_attention = site.flow.first_sum(list(site.sampler.nodes), ("ReduceSum",)) is not None
+    dtype = own if is_attention and grid.low == -1 and grid.sources[0].dtype == own else FLOAT
     planes = image.read(nodes, run, dtype)
     places = grid.read(nodes, run, planes, image.shape(run)[0])
     samples = nodes.op("GridSample", planes, places, padding_mode=padding, align_corners=grid.align_corners)

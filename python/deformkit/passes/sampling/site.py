@@ -54,8 +54,7 @@ class Site(NamedTuple):
 
     def positions_from(self, feed: Feed, run: Observation) -> Callable[[Feed], np.ndarray]:
         """A function that gives the sampler's positions, in pixels and in one row, for arrays like `feed`."""
-        (node, *_), positions, _ = self.sampler
-        unit = np.ones(1)
+        node, positions, unit = self.sampler.nodes[0], self.sampler.positions, np.ones(1)
         if node.op_type == "GridSample":
             sides = np.array(run.shapes[self.sampler.images[0]][:1:-1])
             unit = (sides - node.attributes.get_int("align_corners", 0)) / 2
