@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 
 import deformkit
 from cases import assert_accurate
@@ -59,6 +60,28 @@ def test_shapes_and_limits_that_are_inputs(sizes, tmp_path):
     path = write(tmp_path / "m.onnx", DYNAMIC, 17, overlap=np.float32(0.4))
     feed = candidates(*sizes) | {"most": np.int64([5]), "least": np.float32([0.1])}
     np.testing.assert_array_equal(on_kernels(path, feed), run_stock(path, feed)[0], strict=True)
+
+
+class ByLabel(torch.nn.Module):
+    def forward(self, boxes, scores):
+        from torchvision.ops import batched_nms
+
+        is_likely = scores[:, 0] > 0
+        boxes = torch.cat([boxes[:, :2], boxes[:, :2] + boxes[:, 2:].abs()], 1)
+        return batched_nms(boxes[is_likely], scores[is_likely, 0], scores[is_likely].argmax(1), 0.1)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_torchvisions_batched_nms_of_the_boxes_above_a_threshold(tmp_path):
+    pytest.importorskip("torchvision")
+    path, boxes, scores = tmp_path / "m.onnx", draw(40, 4), draw(40, 3)
+    example = torch.from_numpy(boxes), torch.from_numpy(scores)
+    torch.onnx.export(ByLabel(), example, path, input_names=["boxes", "scores"], dynamo=False)
+    assert operators(path)["If"] == 1
+    for feed in ({"boxes": boxes, "scores": scores}, {"boxes": boxes, "scores": scores - 9}):
+        np.testing.assert_array_equal(on_kernels(path, feed), run_stock(path, feed)[0], strict=True)
+    require("build", "plugins")
+    assert not deformkit.build(path, tmp_path / "m.engine").conversion.inlined
 
 
 def test_an_iou_threshold_that_is_an_input_is_refused(tmp_path):

@@ -10,7 +10,7 @@ from deformkit.graph.constants import evaluate
 from deformkit.graph.editing import Nodes, tidy
 from deformkit.graph.model_file import ModelFile, validated
 from deformkit.graph.opset import require_opset
-from deformkit.graph.queries import FLOAT, INT64, extents, name_of, node_label, op_of
+from deformkit.graph.queries import FLOAT, INT64, constant_of, extents, name_of, node_label, op_of
 from deformkit.onnx_graph import attach_function_bodies
 from deformkit.onnx_graph.bodies import MINIMUM_OPSET
 from deformkit.passes.changes import Change
@@ -31,6 +31,8 @@ def lowered(source: ModelFile) -> tuple[ModelFile, list[Change]]:
     if not lowerable_nodes(model := source.model, _WRITERS):
         return source, []
     require_opset(model, MINIMUM_OPSET, "A deformkit node")
+    for node in lowerable_nodes(model, ["If"]):
+        _remove_empty_guard(node)
     changes = []
     for node in lowerable_nodes(model, _WRITERS):
         try:
@@ -42,6 +44,24 @@ def lowered(source: ModelFile) -> tuple[ModelFile, list[Change]]:
     tidy(model)
     attach_function_bodies(model)
     return validated(source.path, model), changes
+
+
+def _remove_empty_guard(node: ir.Node) -> None:
+    """torchvision's batched_nms is an If that gives no indices for no boxes. TensorRT-RTX can't cut rows inside one.
+
+    So the other branch always runs, and the condition decides whether its result is cut to nothing.
+    """
+    guard, body = (node.attributes[name].as_graph() for name in ("then_branch", "else_branch"))
+    nothing, result = constant_of(guard.outputs[0]), body.outputs[0]
+    is_guard = len(node.outputs) == 1 and nothing is not None and nothing.shape == (0,) and len(result.shape or ()) == 1
+    if not is_guard or body.initializers or all(op_of(inner) != "NonMaxSuppression" for inner in body):
+        return
+    body.outputs.clear()
+    body.remove(moved := list(body))
+    node.prepend(moved)
+    nodes = Nodes()
+    end = nodes.op("Where", nodes.op("Reshape", node.inputs[0], [1]), [0], nodes.op("Shape", result))
+    nodes.replace_node(node, [nodes.op("Slice", result, [0], end)])
 
 
 def _roi_align(nodes: Nodes, node: ir.Node, opset: int) -> ir.Value:
