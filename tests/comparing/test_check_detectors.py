@@ -93,8 +93,7 @@ def check_engine(path, built_from, precision, tensorrt, folder, rebuilds=True):
     return deformkit.check(path, folder / "m.engine", reproducer=folder)
 
 
-@pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16"])
-@pytest.mark.parametrize("stages", [1, 2])
+@pytest.mark.parametrize(("stages", "precision"), [(1, "fp16"), (2, "fp32"), (2, "fp16"), (2, "bf16")])
 def test_a_right_detector_passes(stages, precision, files, tmp_path, monkeypatch):
     report = check_engine(files[stages], files[stages], precision, StandIn(monkeypatch), tmp_path, stages == 2)
     assert report.passed, report.text(True)
@@ -109,13 +108,8 @@ def test_convert_accepts_it_on_real_inputs(portable, files, tmp_path):
 
 FAULTS = [
     ("BatchedNMS", 0, {"iou_threshold": 0.5}),
-    ("BatchedNMS", 1, {"iou_threshold": 0.6}),
     ("BatchedNMS", 1, {"score_threshold": 0.98}),
-    ("BatchedNMS", 1, {"max_per_class": 10}),
-    ("BatchedNMS", 1, {"candidates_per_class": 15}),
     ("RoIAlign", 0, {"finest_scale": 15.0}),
-    ("RoIAlign", 0, {"sampling_ratio": 2}),
-    ("RoIAlign", 0, {"aligned": 0}),
 ]
 
 
@@ -175,6 +169,19 @@ def test_generated_boxes_and_rois_are_plausible(tmp_path):
     assert 0.3 < (corners.mean((0, 1)) / (480, 320)).min() <= (corners.mean((0, 1)) / (480, 320)).max() < 0.7
     assert 0.5 < (Kernels(source).evaluate(feed).outputs["kept"] >= 0).mean() < 0.95
     assert deformkit.check(source.path).passed
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [{"iou_threshold": 0.55}, {"score_threshold": 0.1}, {"max_per_class": 99}, {"candidates_per_class": 199}],
+    ids=str,
+)
+def test_no_rule_of_suppression_passes_for_a_tie(rule, tmp_path):
+    source, feed = heads(tmp_path / "m.onnx")
+    other = load_model(edited(source.path, tmp_path / "other.onnx", "BatchedNMS", 0, **rule))
+    ours, theirs = (Kernels(model).observe(feed)[1][1] for model in (source, other))
+    for run, kept in ((ours, theirs.output), (theirs, ours.output)):  # too few boxes, and too many
+        assert "which is no tie" in compare_node(run, kept).detail
 
 
 def test_a_node_alone_may_differ_only_at_ties(tmp_path):

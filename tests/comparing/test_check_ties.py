@@ -201,6 +201,15 @@ def test_near_ties_in_suppression_and_in_several_rankings_raise_no_alarm(kind, p
         assert "near ties settled alike" in report.of(stage)[0].detail, report
 
 
+@pytest.mark.parametrize("rebuilds", [True, False])
+def test_only_a_rebuilt_engine_shows_choices_that_have_no_rows(rebuilds, tmp_path, monkeypatch):
+    monkeypatch.setitem(
+        KINDS, "pooled", (f"float[n, {WIDTH}] mean", "mean = ReduceMean <axes = [1], keepdims = 0> (picked)")
+    )
+    path = detector(tmp_path / "m.onnx", "pooled")
+    assert check_as_engine(monkeypatch, path, path, "bf16", rebuilds=rebuilds).passed == rebuilds
+
+
 def each(change):
     return lambda outputs: {name: change(array, array.ndim == 3) for name, array in outputs.items()}
 

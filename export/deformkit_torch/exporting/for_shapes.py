@@ -65,9 +65,9 @@ def export_for_shapes(
     """
     # Imported here, since running a model needs none of ONNX's libraries.
     from deformkit.data.feeds import stored_arrays
-    from deformkit.graph.memory import ANY_GPU, fp32_size, host_limit
+    from deformkit.graph.memory import Room
     from deformkit_torch.exporting.examples import Examples
-    from deformkit_torch.exporting.memory import require_room
+    from deformkit_torch.exporting.memory import guarded_call
 
     arrays, multiples = stored_arrays(inputs), as_multiples(multiple_of)
     given = fixed_profile({name: array.shape for name, array in arrays.items()}) | (as_profiles(shapes) or [{}])[0]
@@ -82,14 +82,11 @@ def export_for_shapes(
         dynamic_shapes[name] = {axis: f"{name}_{axis}" for axis, (low, _, high, _) in enumerate(axes) if low != high}
 
     maximum, kept = shapes_at(profile, "maximum"), parse_outputs(outputs, profile)
-    ANY_GPU.require(fp32_size(maximum), "the inputs", maximum)
+    Room(maximum, on_gpu=True)
     examples = Examples(model, profile, inputs, arrays)
 
     def call_at(chosen: dict[str, Shape], feed: int = 0) -> Call:
-        host_limit().require(fp32_size(chosen), "the inputs", chosen)
-        tensors = examples.at(chosen, feed)
-        require_room(model, tensors)
-        return Call((), tensors)
+        return guarded_call(model, Room(chosen), examples.at(chosen, feed))
 
     own_shapes = [traced | {name: array.shape for name, array in feed.items()} for feed in examples.feeds]
     further = [partial(call_at, own, feed) for feed, own in enumerate(own_shapes) if feed or own != traced]

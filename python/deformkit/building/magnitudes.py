@@ -8,13 +8,14 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from deformkit.comparing.compare import INFINITE
+from deformkit.comparing.reference import run_widened
 from deformkit.graph.editing import Nodes, fix_names, insert_after
 from deformkit.graph.model_file import ModelFile, validated
 from deformkit.graph.queries import FLOAT, values
 from deformkit.graph.taps import Tap
-from deformkit.graph.widening import widen, widened
+from deformkit.graph.widening import widen
 from deformkit.runtimes.base import Arrays
-from deformkit.runtimes.ort.session import Session, translated_errors, trial_options
+from deformkit.runtimes.ort.session import Session, trial_options
 
 
 class Measurement(NamedTuple):
@@ -49,10 +50,7 @@ class Meter:
         self._session = Session(validated(source.path, copy), options)
 
     def run(self, feed: Arrays) -> Measurement:
-        with translated_errors("these inputs"):
-            arrays = self._session.run(None, {name: widened(array) for name, array in feed.items()})
-        outputs = {output.name: array for output, array in zip(self._session.get_outputs(), arrays, strict=True)}
-        peaks: dict[ir.Value, float] = {}
+        outputs, peaks = run_widened(self._session, feed), dict[ir.Value, float]()
         for watched, tap in self._taps:
             if (extremes := tap.take(outputs, 2)) is not None:
                 sizes = np.abs(np.nan_to_num(extremes, posinf=0, neginf=0)).reshape(-1, 2).max(1)

@@ -18,7 +18,7 @@ from deformkit.comparing.reference import Bodies, Kernels, NodeRun, dtypes_in
 from deformkit.core.errors import InputError, MachineError, TooLarge
 from deformkit.core.progress import step
 from deformkit.data.samples import Data, Sample
-from deformkit.graph.memory import host_limit, require_room
+from deformkit.graph.memory import Room, require_room
 from deformkit.graph.model_file import ModelFile
 from deformkit.runtimes.base import CPU, Arrays, Settings
 
@@ -82,7 +82,7 @@ class Checker:
         try:
             if elements > self._most_elements:
                 require_room(self._source, sample.shapes)
-                host_limit().require(int(elements * self._bytes_per_element), "a run", sample.shapes)
+                Room(sample.shapes).require(int(elements * self._bytes_per_element), "a run")
             feed = draw(sample)
             result, runs = self._kernels.observe(feed)
             expected, original_runs = (result, runs) if self._truth is self._kernels else (None, [])

@@ -24,8 +24,9 @@ from deformkit.runtimes.base import Arrays
 
 _REBUILT_IS_RIGHT = {
     Stage.ENGINE: "An engine built just now from this model, with its inner tensors as outputs, is right. So the named "
-    "engine comes from other weights or options, or goes wrong only where TensorRT fuses layers. Build it again to see "
-    "which",
+    "engine comes from other weights or options, goes wrong only where TensorRT fuses layers, or settles otherwise a "
+    "near tie that its outputs do not show, as among a two-stage detector's proposals. Build it again to see which, in "
+    "fp32 for the last",
     Stage.GPU: "With its inner tensors as outputs the model is right, so the fault is in a fusion of onnxruntime's",
 }
 

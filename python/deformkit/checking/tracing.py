@@ -80,24 +80,22 @@ class Trace:
     def _measure(self, side: Side, names: list[str]) -> None:
         actual = side([*names, *self._decisions])
         run = partial(self._reference(tapped(self.truth, names)).evaluate, self.feed)
-        result = run({})
-        slack = measure_slack(run, result, self._tolerance)
-        decisions, tolerance, choices = dict(result.decisions_in(actual)), slack.tie_tolerance, list(result.choices)
+        own = run({})
+        slack = measure_slack(run, own, self._tolerance)
+        found, choices, tolerance = own.decisions_in(actual), list(own.choices), slack.tie_tolerance
+        unlike = {name for name, array in found.items() if array.shape != own.decisions[name].shape}
 
-        def run_before(name: str | None) -> Result:
-            """From a choice that is no near tie, the reference goes its own way, so that the choice shows."""
-            for later in choices[choices.index(name) :] if name else ():
-                decisions.pop(later, None)
-            alike = {n: array for n, array in decisions.items() if n in choices or array.shape == own[n].shape}
-            self._pins = {**result.choice_pins(alike, tolerance), **result.threshold_pins(alike, tolerance)}
-            return run(self._pins) if self._pins else unpinned
+        def repeating(end: str | None) -> Result:
+            """From a choice that is no near tie on, the reference goes its own way, so that the choice shows."""
+            left_out = unlike.difference(choices).union(choices[choices.index(end) :] if end else ())
+            decisions = {name: array for name, array in found.items() if name not in left_out}
+            self._pins = {**own.choice_pins(decisions, tolerance), **own.threshold_pins(decisions, tolerance)}
+            return run(self._pins) if self._pins else own
 
-        own, unpinned = result.decisions, result
-        result = run_before(
-            next((n for n in choices if decisions.get(n, own[n]).shape[-1:] != own[n].shape[-1:]), None)
-        )
+        end = next((n for n in choices if n in unlike and found[n].shape[-1:] != own.decisions[n].shape[-1:]), None)
+        result = repeating(end)
         if fault := next(result.faults(tolerance), None):
-            result = run_before(fault[0])
+            result = repeating(min(filter(None, (fault[0], end)), key=choices.index))
         for name in self.shared:
             if name in result.outputs and name not in self.outcomes:
                 outcome = slack.compare(name, actual[name], result.outputs[name])

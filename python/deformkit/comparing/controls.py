@@ -119,6 +119,7 @@ class Controls:
         return feed | {_input(f"{name}.own"): np.zeros(1, np.int64) for name in ragged if name in pins}
 
     def result(self, outputs: dict[str, np.ndarray]) -> Result:
+        outputs = {name: np.asarray(array) for name, array in outputs.items()}
         seen: dict[str, Any] = {name: outputs.pop(name) for name in self._shown}
         decisions = {name: seen[shown] for name, shown in self._decisions.items()}
         choices = {

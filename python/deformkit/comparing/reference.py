@@ -55,10 +55,10 @@ def _options() -> ort.SessionOptions:
     return options
 
 
-def _run(session: ort.InferenceSession, feed: Arrays) -> dict[str, np.ndarray]:
+def run_widened(session: ort.InferenceSession, feed: Arrays) -> dict[str, np.ndarray]:
     with translated_errors("these inputs"):
         outputs = session.run(None, {name: widened(array) for name, array in feed.items()})
-    return {output.name: np.asarray(array) for output, array in zip(session.get_outputs(), outputs, strict=True)}
+    return {output.name: array for output, array in zip(session.get_outputs(), outputs, strict=True)}
 
 
 class _Reference:
@@ -87,7 +87,7 @@ class _Reference:
         return self._evaluate(self._session, feed, pins)
 
     def _evaluate(self, session: ort.InferenceSession, feed: Arrays, pins: Pins | None) -> Result:
-        return self._controls.result(_run(session, {**feed, **self._controls.feed(pins or {})}))
+        return self._controls.result(run_widened(session, {**feed, **self._controls.feed(pins or {})}))
 
 
 def _restore_types(custom: CustomNode) -> None:
@@ -179,7 +179,7 @@ class Bodies(_Reference):
             ]
         model, feed = node_model(run.node, images[0], self._source.model)
         session = self._open(model)
-        return np.concatenate([_run(session, dict(zip(feed, image, strict=True)))["output"] for image in images])
+        return np.concatenate([run_widened(session, dict(zip(feed, image, strict=True)))["output"] for image in images])
 
 
 def node_model(custom: CustomNode, arrays: list[np.ndarray], model: ir.Model) -> tuple[ir.Model, Arrays]:

@@ -13,7 +13,7 @@ from deformkit.core.errors import InputError
 from deformkit.core.files import PathLike
 from deformkit.core.shapes import Profile
 from deformkit.data.images import Images, is_image_path, read_batches
-from deformkit.graph.memory import host_limit
+from deformkit.graph.memory import HOST_SHARE, host_limit
 from deformkit.graph.model_file import ModelFile
 
 _HOW_TO_WRITE = "numpy.savez(path, NAME=array)"
@@ -79,8 +79,8 @@ def _read_npz(path: PathLike) -> dict[str, np.ndarray]:
     try:
         with ZipFile(path) as archive:
             members = archive.infolist()
-            if sum(member.file_size for member in members) > (limit := host_limit()).size:
-                raise InputError(f"{path} unpacks to more than {limit.reason}. Save a smaller batch")
+            if sum(member.file_size for member in members) > host_limit():
+                raise InputError(f"{path} unpacks to more than {HOST_SHARE}. Save a smaller batch")
             arrays = {
                 member.filename.removesuffix(".npy"): np.lib.format.read_array(archive.open(member), allow_pickle=False)
                 for member in members
@@ -107,7 +107,7 @@ def write_arrays(path: PathLike, arrays: Mapping[str, np.ndarray]) -> None:
 
 def numeric_dtype(value: ir.Value) -> ir.DataType:
     if not isinstance(value.type, ir.TensorType) or value.type.dtype == ir.DataType.STRING:
-        raise InputError(f"{value.name!r} is not a tensor of numbers, so it can't be checked")
+        raise InputError(f"{value.name!r} is of type {value.type}, and only tensors of numbers are checked or served")
     return value.type.dtype
 
 

@@ -10,12 +10,12 @@ from deformkit.data.feeds import numeric_dtype
 from deformkit.data.level_tables import make_tables, table_inputs
 from deformkit.data.roles import box_reader, draw
 from deformkit.data.samples import Data, Sample, batched_inputs
-from deformkit.graph.memory import fp32_size, host_limit
+from deformkit.graph.memory import Room
 from deformkit.graph.model_file import ModelFile
 
 
 def generate(source: ModelFile, sample: Sample, given: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    host_limit().require(fp32_size(sample.shapes), "the inputs", sample.shapes)
+    Room(sample.shapes)
     random, tables = np.random.default_rng(sample.seed), table_inputs(source)
     feed = {}
     for name, value in source.inputs.items():

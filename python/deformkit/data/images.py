@@ -14,7 +14,7 @@ from PIL import Image, ImageOps
 from deformkit.core.errors import InputError
 from deformkit.core.files import PathLike
 from deformkit.core.shapes import Profile, Shape
-from deformkit.graph.memory import host_limit
+from deformkit.graph.memory import Room
 from deformkit.graph.queries import extents
 
 MOST_RUNS = 16
@@ -68,7 +68,7 @@ def read_batches(images: Images, inputs: Mapping[str, ir.Value], profile: Profil
     channels, size = (shape[-1], shape[-3:-1]) if is_last else (shape[-3], shape[-2:])
     leading = tuple(max(extent, 1) for extent in shape[:-3])  # the batch, and a video's frames
     count, runs = math.prod(leading), min(math.ceil(len(files) / math.prod(leading)), MOST_RUNS)
-    host_limit().require(runs * math.prod(map(abs, shape)) * np.float32().itemsize, "the images", {name: shape})
+    Room({name: shape}, size=runs * math.prod(map(abs, shape)) * np.float32().itemsize)
     scale, mean, std = _normalisation(images, channels, dtype is not None and dtype.is_floating_point())
     batches = []
     for start in np.linspace(0, math.ceil(len(files) / count) - 1, runs).round().astype(int) * count:

@@ -5,7 +5,6 @@ import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -15,43 +14,42 @@ from deformkit.graph.model_file import ModelFile
 from deformkit.graph.queries import extents, infer_shapes, node_label, values
 from deformkit.operators import DOMAIN
 
+HOST_SHARE = "half of this machine's memory"
 _GIB = 1 << 30
+_ANY_GPU = 512 * _GIB  # an engine may be built for another machine, so this one's memory says nothing about it
 _LIKELY_GROWTH = 1024
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
-class Limit(NamedTuple):
-    size: int  # in bytes
-    reason: str
-
-    def is_in_reach(self, input_size: int) -> bool:
-        """Whether inputs of this many bytes are worth the time that it takes to estimate a model's tensors."""
-        return input_size * _LIKELY_GROWTH > self.size
-
-    def require(self, size: int, tensors: str, shapes: Mapping[str, Shape]) -> None:
-        if size > self.size:
-            raise TooLarge(
-                f"{format_shapes(shapes)} is too large: {tensors} would take {size / _GIB:,.1f} GiB, and the limit is "
-                f"{self.size / _GIB:,.1f} GiB, {self.reason}. Give a smaller --shape"
-            )
-
-
-# An engine may be built for another machine, so this one's memory says nothing about its profiles.
-ANY_GPU = Limit(512 * _GIB, "more than any GPU has")
-
-
-def host_limit() -> Limit:
-    """For what runs on this CPU. The other half is for the weights, and for tensors that later nodes will read."""
+def host_limit() -> int:
+    """In bytes, for what runs on this CPU. The other half is for the weights, and for tensors that are read later."""
     sizes = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     for path in _CONTAINER_LIMITS:
         with suppress(OSError, ValueError):  # there is no such file, or it says "max"
             sizes.append(int(Path(path).read_bytes()))
-    return Limit(min(sizes) // 2, "half of this machine's memory")
+    return min(sizes) // 2
 
 
-def fp32_size(shapes: Mapping[str, Shape]) -> int:
-    """In bytes."""
-    return 4 * sum(map(math.prod, shapes.values()))
+class Room:
+    """The memory for a run on inputs of these shapes, which must fit. Its methods raise TooLarge.
+
+    `is_tight` says whether the inputs are large enough for the model's other tensors to be worth estimating.
+    """
+
+    def __init__(self, shapes: Mapping[str, Shape], on_gpu: bool = False, size: int | None = None) -> None:
+        """`size` is the inputs' in bytes, if they are not fp32."""
+        self._shapes, self._on_gpu, self._limit = shapes, on_gpu, _ANY_GPU if on_gpu else host_limit()
+        size = 4 * sum(map(math.prod, shapes.values())) if size is None else size
+        self.is_tight = size * _LIKELY_GROWTH > self._limit
+        self.require(size, "the inputs")
+
+    def require(self, size: int, tensors: str) -> None:
+        if size > self._limit:
+            reason = "more than any GPU has" if self._on_gpu else HOST_SHARE
+            raise TooLarge(
+                f"{format_shapes(self._shapes)} is too large: {tensors} would take {size / _GIB:,.1f} GiB, and the "
+                f"limit is {self._limit / _GIB:,.1f} GiB, {reason}. Give a smaller --shape"
+            )
 
 
 def require_room(source: ModelFile, shapes: Mapping[str, Shape], on_gpu: bool = False) -> ir.Model:
@@ -59,11 +57,11 @@ def require_room(source: ModelFile, shapes: Mapping[str, Shape], on_gpu: bool = 
 
     Returns a copy of the model that has those shapes.
     """
-    limit, model = ANY_GPU if on_gpu else host_limit(), source.model.clone()
+    model = source.model.clone()
     inputs = [value for value in model.graph.inputs if value.name in shapes]
     for value in inputs:
         value.shape = ir.Shape(shapes[str(value.name)])
-    limit.require(_size(inputs), "the inputs", shapes)
+    room = Room(shapes, on_gpu, _size(inputs))
     for value in values(model):
         if value.producer():
             value.shape = None  # a tracer may have left its example's
@@ -71,14 +69,14 @@ def require_room(source: ModelFile, shapes: Mapping[str, Shape], on_gpu: bool = 
     for node in model.graph:
         # TensorRT may fuse the other nodes, and never hold their tensors, as with attention's scores.
         if not on_gpu or node.domain == DOMAIN or node.op_type == "Conv":
-            limit.require(_size({*node.inputs, *node.outputs}), f"the tensors of {node_label(node)}", shapes)
-    limit.require(_size(model.graph.outputs), "the outputs", shapes)
+            room.require(_size({*node.inputs, *node.outputs}), f"the tensors of {node_label(node)}")
+    room.require(_size(model.graph.outputs), "the outputs")
     return model
 
 
 def require_room_for_run(source: ModelFile, shapes: Mapping[str, Shape]) -> None:
     """As `require_room`, but at no cost for inputs that are far too small to matter."""
-    if host_limit().is_in_reach(fp32_size(shapes)):
+    if Room(shapes).is_tight:
         require_room(source, shapes)
 
 

@@ -11,6 +11,7 @@ from google.protobuf import text_format
 
 from deformkit.core import files
 from deformkit.core.errors import InputError, MachineError
+from deformkit.data.feeds import numeric_dtype
 from deformkit.graph.queries import extents
 from deformkit.runtimes.base import CPU, CUDA, Arrays, Runtime
 from deformkit.serving import FORMAT, FORMAT_PARAMETER, LIMITS_PARAMETER, MODEL_PARAMETER, TF32_PARAMETER
@@ -123,14 +124,8 @@ def read(path: Path) -> Config:
         raise InputError(f"{path} is not a Triton model configuration ({error}). Fix it, or write it again") from None
 
 
-def dtype_of(value: ir.Value) -> np.dtype:
-    if not isinstance(value.type, ir.TensorType) or value.type.dtype == ir.DataType.STRING:
-        raise InputError(f"{value.name!r} is of type {value.type}, and only tensors of numbers are served")
-    return value.type.dtype.numpy()
-
-
 def _data_type(name: str, value: ir.Value) -> str:
-    dtype = dtype_of(value)
+    dtype = numeric_dtype(value).numpy()
     if (kind := "BF16" if dtype.name == "bfloat16" else np_to_triton_dtype(dtype)) is None:
         raise InputError(f"{name!r} is {dtype}, for which Triton has no type. Cast it inside the model")
     return f"TYPE_{kind}"

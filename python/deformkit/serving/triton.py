@@ -11,7 +11,7 @@ from deformkit.building.opening import prepared
 from deformkit.core import files, native_libraries
 from deformkit.core.errors import InputError, MachineError
 from deformkit.core.shapes import Profile, Shapes, as_profiles, fixed_profile, shapes_at
-from deformkit.data.feeds import Inputs, load_feeds
+from deformkit.data.feeds import Inputs, load_feeds, numeric_dtype
 from deformkit.graph.memory import require_room
 from deformkit.graph.profiles import complete, known_profiles, noted_multiples
 from deformkit.passes.pipeline import require_fit
@@ -178,7 +178,7 @@ def _feed(runtime: Runtime, profile: Profile, given: Arrays) -> Arrays:
         with suppress(InputError):  # the rest follow the extents that they share with the given arrays
             profile = complete(fixed_profile({name: array.shape for name, array in given.items()}), runtime.inputs)
     feed = {
-        name: given[name] if name in given else np.zeros(profile[name].best, configs.dtype_of(value))
+        name: given[name] if name in given else np.zeros(profile[name].best, numeric_dtype(value).numpy())
         for name, value in runtime.inputs.items()
     }
     if given:
