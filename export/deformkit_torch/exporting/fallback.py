@@ -68,7 +68,15 @@ def _with_torchscript(
             exported = exported_program(model, example, axes) if tries_dynamo and any(axes.values()) else None
         return traced_conditions(exported, list(example.kwargs)) if exported else []
 
-    options = options | {"dynamic_axes": axes, "verify": options["verify"]._replace(conditions=conditions)}
+    def other_data() -> Call:
+        """The result of an extension that the tracer can't see into becomes a constant, which fits the example."""
+        return example.map(lambda tensor: 0.9 * tensor.flip(-1) if tensor.is_floating_point() else tensor)
+
+    further = [*options["verify"].further, *[other_data] * (tries_dynamo and not is_forced)]
+    options = options | {
+        "dynamic_axes": axes,
+        "verify": options["verify"]._replace(conditions=conditions, further=further),
+    }
     with warnings.catch_warnings():
         # These mark every place where something might be frozen. The checks below find those where it is.
         warnings.simplefilter("ignore", torch.jit.TracerWarning)

@@ -85,7 +85,11 @@ class Verifier:
             if (agrees := self._agrees(make_call)) is None:
                 _warn(f"was not compared on one of the inputs, which the model refused: {self.model_error}")
             elif not agrees:
-                raise self._range_error(None)
+                raise InputError(
+                    f"The exported file agrees with torch on the example, but not on other data, of "
+                    f"{self.mismatches[0]}. It was not kept.\nThe model probably branches on a size or a value, or "
+                    "calls an extension that the exporter can't see into"
+                )
 
     def _agrees(self, make_call: Callable[[], Call]) -> bool | None:
         """None if the model refuses the call."""

@@ -1,5 +1,6 @@
 """The TorchScript exporter steps in where the dynamo one fails, unless its file would be wrong on other data."""
 
+import ctypes
 import logging
 
 import pytest
@@ -78,6 +79,18 @@ def test_a_branch_on_one_size_is_still_found():
     model = Net(lambda x: checked(x) + (1 if x.shape[2] == 71 else 0))
     with pytest.raises(InputError, match=r"--shape x:1x2x3,2x2x4,3x2x70$"):
         export_for_shapes(model, "m.onnx", {"x": "1x2x3,2x2x4,3x2x99"})
+
+
+def test_an_extension_that_the_tracer_takes_for_a_constant_is_caught():
+    def extension(x):
+        values = (ctypes.c_float * 12).from_address(x.data_ptr())
+        return torch.tensor(list(values)).view(2, 2, 3)
+
+    def opaque(x):
+        return x + extension(x) if type(x) is torch.Tensor else x.tolist()[9]  # It fails on a tensor with no data.
+
+    with pytest.raises(InputError, match="not on other data"):
+        export_for_shapes(Net(opaque), "m.onnx", {"x": "2x2x3"})
 
 
 class Untranslatable(torch.nn.Module):
