@@ -15,6 +15,9 @@ from command_lines import invoke
 from deformkit import InputError
 from deformkit.checking.report import Stage
 from deformkit.comparing.compare import Status
+from deformkit.graph.model_file import load_model
+from deformkit.runtimes import Settings
+from deformkit.runtimes.ort.runtime import OrtRuntime
 from foreign_files import write
 from model_files import PLUGIN, draw, from_text, import_tensorrt, run_python, save
 
@@ -80,13 +83,17 @@ def test_an_onnxruntime_library_is_the_reference(model, operator):
         deformkit.check(model)
 
 
-def test_without_one_check_says_what_it_left_out(model):
+def test_without_one_check_says_what_it_left_out(model, monkeypatch):
     library = next(line.split()[-1] for line in Path("/proc/self/maps").read_text().splitlines() if "/libm." in line)
     report = deformkit.check(model, plugin_libraries=library)
     assert "Not compared in full: theirs::Twice, and all that follows" in report.verdict
     assert "onnxruntime has no theirs::Twice to compare with" in str(report)
     compared = {row.subject for row in report.of(Stage.BODIES) if row.status == Status.PASSED}
     assert compared == {"DeformConv2d 'early'", "output 'early'", "output 'offset'"}
+    engine = OrtRuntime(load_model(model), Settings("cpu"))  # loads, as an engine with the plugin would
+    monkeypatch.setattr("deformkit.checking.check.open_engine", lambda *_: engine)
+    report = deformkit.check(model, model, plugin_libraries=library)
+    assert report.exit_status == 3 and "has no theirs::Twice" in report.of(Stage.ENGINE)[0].detail
 
 
 @pytest.mark.parametrize("command", ["build", "check"])

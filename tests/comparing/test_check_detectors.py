@@ -143,6 +143,21 @@ def test_fp16_keeps_boxes_rois_and_scores_in_fp32(files, tmp_path):
     assert arithmetic and all(node.outputs[0].dtype != half for node in arithmetic)
 
 
+def test_fp16_rescales_boxes_in_fp32(tmp_path):
+    text = f"""g (float[1, 50, 64] x, float[1, 4] scale) => (float[1, 50, 4] y, int32[1, 50, 2] kept) {{
+        features = MatMul(x, mixer)
+        boxes = MatMul(features, regressor)
+        scores = ReduceMax(features, last)
+        shared = Unsqueeze(boxes, last)
+        kept = ai.deformkit.BatchedNMS <iou_threshold = 0.5, {PLUGIN}> (scores, shared)
+        y = Div(boxes, scale)
+    }}"""
+    model = from_text(text, mixer=draw(64, 128, scale=0.1), regressor=draw(128, 4), last=np.int64([2]))
+    deformkit.convert(save(model, tmp_path / "m.onnx"), tmp_path / "half.onnx", "fp16")
+    (division,) = (node for node in ir.load(tmp_path / "half.onnx").graph if node.op_type == "Div")
+    assert {value.dtype for value in division.inputs} == {ir.DataType.FLOAT}
+
+
 @pytest.mark.parametrize(("change", "agrees"), [(2e-4, True), (0.1, False)])
 def test_export_settles_its_near_ties_too(change, agrees, files):
     """As if torch's convolution rounded otherwise, or were wrong."""

@@ -111,6 +111,16 @@ def test_a_comparison_with_exact_zeros_earns_no_slack(tmp_path, monkeypatch):
     assert check_engine(path, other, StandIn(monkeypatch)).stage_status(Stage.ENGINE) == Status.FAILED
 
 
+def test_a_deep_quantized_model_in_fp16_agrees_with_a_conversion_that_leaves_those_layers_alone(tmp_path):
+    layer = QUANTIZED_LAYER.replace("Abs(", "InstanceNormalization(").replace("(mixed{i})", "(mixed{i}, ones, zeros)")
+    layers = "".join(layer.format(i=i, j=i + 1) for i in range(40))
+    text = f"g (float16[2, 8, 16] q0) => (float16[2, 8, 16] y) {{ {layers} y = MatMul(q40, mixer) }}"
+    weights = {"mixer": draw(16, 16, scale=0.25), "ones": np.ones(8), "zeros": np.zeros(8), "step": 0.15}
+    path = write(tmp_path / "m.onnx", text, 19, zero=np.int8(0), **{n: np.float16(w) for n, w in weights.items()})
+    report = deformkit.check(path, precision="fp16")
+    assert report.passed and {row.relative_error for row in report.of(Stage.CONVERSION)} == {0}, report
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("as_engine", [False, True])
 def test_masked_attention_on_a_gpu(as_engine, tmp_path):
