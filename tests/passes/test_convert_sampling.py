@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from test_convert_attention import assert_same, by_head, by_query, classic, draw_inputs, export, images
+from test_convert_attention import LEVELS, assert_same, by_head, by_query, classic, draw_inputs, export, images
 from torch.nn.functional import grid_sample
 from torchvision.ops import deform_conv2d
 
@@ -16,7 +16,7 @@ import deformkit
 from cases import assert_accurate
 from foreign_files import convert, operators, run_kernels, write
 from model_files import draw, require
-from written_sampling import by_grid_sample, by_rows, clamped, dcnv3, deform_conv, masked, to_pixels
+from written_sampling import by_grid_sample, by_rows, clamped, corners, dcnv3, deform_conv, masked, to_pixels
 
 pytestmark = pytest.mark.filterwarnings("ignore")  # the exporters' own
 SIZES = {0: "n", 2: "h", 3: "w"}
@@ -70,6 +70,16 @@ def test_mmcvs_own_sampler_below_the_opset_of_grid_sample(tmp_path):
     assert_same(sample, output, inputs)
 
 
+def test_samplers_a_pixel_apart_are_told_from_each_other(tmp_path):
+    def slope(image, grid):
+        x, y = to_pixels(image, grid)
+        return masked(image, x + 1, y) - masked(image, x, y)
+
+    _, output = convert(export_sampler(slope, tmp_path, batch=2))
+    assert (operators(output)["GridSample"], operators(output)["Floor"]) == (2, 0)
+    assert_same(slope, output, image_and_grid())
+
+
 def drops_the_rim(image, grid):
     x, y = to_pixels(image, grid)
     return masked(image, x, y, lambda place, side: (place >= 0) & (place < side) & (x >= 0))
@@ -104,17 +114,32 @@ def test_floor_and_ceil_are_no_grid_sample(tmp_path):
     assert "GridSample" not in operators(output) and report.as_json()["notice"]
 
 
-@pytest.mark.parametrize(("sample", "dynamo"), [(masked, True), (by_rows, False)])
-def test_attention_in_gathers_is_fused(sample, dynamo, tmp_path):
-    def attention(value, locations, weights):
-        grids = (2 * locations - 1).transpose(1, 2).flatten(0, 1)
-        parts = [on_grid(sample)(image, grids[:, :, level]) for level, image in enumerate(images(value))]
-        return by_query((torch.cat(parts, -1) * by_head(weights).flatten(-2)[:, None]).sum(-1), value)
+def by_level(value, locations, weights):
+    grids = (2 * locations - 1).transpose(1, 2).flatten(0, 1)
+    parts = [on_grid(by_rows)(image, grids[:, :, level]) for level, image in enumerate(images(value))]
+    return by_query((torch.cat(parts, -1) * by_head(weights).flatten(-2)[:, None]).sum(-1), value)
 
-    report, output = convert(export(attention, tmp_path, dynamo, batch=2 if dynamo else None))
+
+def from_one_table(value, locations, weights):
+    """No tensor has a level's height and width."""
+    table, start, parts = value.transpose(1, 2).flatten(0, 1), 0, []
+    for level, (height, width) in enumerate(LEVELS):
+        x, y, terms = *by_head(locations[:, :, :, level]).unbind(-1), []
+        for column, row, share in corners(x * width - 0.5, y * height - 0.5):
+            share = share * ((column >= 0) & (column < width) & (row >= 0) & (row < height))
+            index = start + row.clamp(0, height - 1) * width + column.clamp(0, width - 1)
+            terms.append(table.gather(1, index.flatten(1)[..., None].expand(-1, -1, 4)) * share.flatten(1)[..., None])
+        parts.append(sum(terms[1:], terms[0]).reshape(*x.shape, 4))
+        start += height * width
+    return by_query((torch.cat(parts, 2) * by_head(weights).flatten(-2)[..., None]).sum(2).transpose(1, 2), value)
+
+
+@pytest.mark.parametrize("attention", [by_level, from_one_table])
+def test_attention_in_gathers_is_fused(attention, tmp_path):
+    report, output = convert(export(attention, tmp_path))
     assert report.nodes == {"MSDeformAttn": 1} and report.as_json()["notice"] is None, report
     assert set(operators(output)) <= {"MSDeformAttn", "Reshape", "Constant", "Shape", "Concat", "Gather", "Unsqueeze"}
-    assert_same(attention, output, draw_inputs(2) if dynamo else draw_inputs(3, 5))
+    assert_same(attention, output, draw_inputs(3, 5))
 
 
 @pytest.mark.parametrize(

@@ -52,7 +52,7 @@ def convert(
     inputs: Inputs = None,
     function_bodies: bool = True,
 ) -> ConvertReport:
-    """Import other projects' deformable nodes, fuse attention and the nodes around ours, and set the precision.
+    """Import other projects' deformable nodes, fuse sampling and the nodes around ours, and set the precision.
 
     `precision` is "fp32", "fp16" or "bf16"; inputs and outputs keep their types. `portable` writes standard operators
     only. `shapes` is needed only if the model has dynamic axes and does not run at the extents that are guessed.

@@ -27,9 +27,9 @@ def convert(
 ) -> None:
     """Put deformkit's nodes into an ONNX file, and set its precision.
 
-    Imports DeformConv and the nodes of mmcv, mmdeploy, InternImage and NVIDIA, and fuses attention that was exported
-    as GridSample. --shape is needed only if the report asks for it. Give real data with --inputs, and the result
-    is guarded against overflow on them, and compared with the original.
+    Imports DeformConv and the nodes of mmcv, mmdeploy, InternImage and NVIDIA, and fuses sampling that was exported
+    as GridSample or gathers. --shape is needed only if the report asks for it. Give real data with --inputs, and the
+    result is guarded against overflow on them, and compared with the original.
     """
     options: dict[str, Any] = {"inputs": inputs, "function_bodies": not no_bodies}
     run(lambda: deformkit.convert(model, output, precision, portable, parse_options(shape or ()), **options), as_json)

@@ -56,26 +56,32 @@ class Dataflow:
     def samplers(self) -> Iterator[Sampler]:
         rounded: dict[ir.Value, frozenset[ir.Value]] = defaultdict(frozenset)  # the positions behind an index
         fractions: set[ir.Value] = set()  # positions whose distance from a pixel is worked out
-        known: set[ir.Value] = set()
-        groups = defaultdict(list)
+        subtracted: set[ir.Value] = set()  # what that is worked out from
+        reads: dict[ir.Node, frozenset[ir.Value]] = {}
         for node in self.order:
             op, operands = op_of(node), self.operands(node)
             behind = frozenset().union(*(rounded[value] for value in operands))
             if op == "GridSample":
                 yield Sampler((node,), (inputs_of(node)[1],), node.outputs[0])
             elif operands and (op in _ROUNDINGS or (not behind and _truncates(node))):
-                # Floor(x + 1) rounds the same position as an earlier Floor(x).
-                shifted = (item.value for item in reversed(ancestors(operands[0], affine=True)) if item.scale == 1)
-                position = next((value for value in shifted if value in known), operands[0])
-                known.add(position)
-                rounded[node.outputs[0]] = frozenset([position])
+                rounded[node.outputs[0]] = frozenset(operands)
             elif op in GATHERS and len(operands) == 2 and rounded[operands[1]]:
-                groups[rounded[operands[1]], ancestors(operands[0])[-1].value].append(node)
+                reads[node] = rounded[operands[1]]
             elif behind and (is_smooth(node) or op in (*_INDEXING, *QUANTIZERS, "Where")):
                 rounded |= dict.fromkeys(node.outputs, behind)
                 # Not the remainder of an integer division, which exporters also write with Floor.
-                if op == "Sub" and any(not rounded[value] and _is_real(value) for value in operands):
+                for value in (value for value in operands if op == "Sub" and not rounded[value] and _is_real(value)):
                     fractions |= behind
+                    subtracted.update(item.value for item in ancestors(value))
+
+        def unshifted(position: ir.Value) -> ir.Value:
+            """Floor(x + 1) may be just the other corner of Floor(x)."""
+            forms = (item.value for item in ancestors(position, affine=True) if item.scale == 1)
+            return next((form for form in forms if form in subtracted and form in fractions), position)
+
+        groups = defaultdict(list)
+        for node, behind in reads.items():
+            groups[frozenset(map(unshifted, behind)), ancestors(inputs_of(node)[0])[-1].value].append(node)
         for (positions, _), gathers in groups.items():
             sampler = Sampler(tuple(gathers), tuple(sorted(positions, key=self._place)), self.first_sum(gathers))
             if fractions & positions:

@@ -28,6 +28,7 @@ class _Image(NamedTuple):
     channels: int
     is_channels_last: bool
     width: ir.Value | None = None
+    level: range | None = None  # the part of that axis, if it holds other levels too
 
     def shape(self, run: Observation) -> Shape:
         """[B, C, H, W], or nothing if the tensor is no such image."""
@@ -36,7 +37,9 @@ class _Image(NamedTuple):
             return ()
         pixels = stored[-count:-1] if self.is_channels_last else stored[1 - count :]
         width = pixels[1] if self.width is None else int(run.array(self.width).item())
-        if width < 1 or math.prod(pixels) % width:
+        if self.level is not None:
+            pixels = (len(self.level) if self.level.stop <= pixels[0] else 0,)
+        if width < 1 or 0 in pixels or math.prod(pixels) % width:
             return ()
         return math.prod(stored[:-count]), self.channels, math.prod(pixels) // width, width
 
@@ -44,6 +47,8 @@ class _Image(NamedTuple):
         image, rank = nodes.cast(self.source, dtype), len(run.shapes[self.source])
         if self.width is not None or rank != 4:
             end = rank - self.is_channels_last
+            if self.level is not None:
+                image = nodes.op("Slice", image, [self.level.start], [self.level.stop], [end - 1])
             sides = nodes.op("Shape", image, start=end - (2 if self.width is None else 1), end=end)
             if self.width is not None:
                 width = nodes.op("Reshape", nodes.op("Cast", self.width, to=INT64), [1])
@@ -107,25 +112,36 @@ def propose_grid_samples(site: Site) -> Iterator[Proposal]:
     points = sum(math.prod(runs[0].shapes[value]) for value in site.sampler.positions) // 2
     channels = math.prod(runs[0].shapes[site.end]) // max(points, 1)
     images = [image for image in _images(site, channels) if all(map(image.shape, runs))]
+    # onnxruntime's GridSample takes only fp32 on a GPU, so a half one is made only for attention to replace.
+    half = site.flow.first_sum(gathers, ("ReduceSum",)) is not None
     for grid, image in _pairs(site, points, images):
         shapes = list(map(image.shape, runs))
         outputs = [(*shape[:2], *grid.size(run, shape[0])) for run, shape in zip(runs, shapes, strict=True)]
         for ending in endings(site.end, outputs, [0, 2, 3, 1], [image.source, *grid.sources], runs):
             old = site.nodes([image.source], list(grid.sources), ending.result, [shape[2:] for shape in shapes])
             for padding in ("zeros", "border") if old else ():
-                write, draw = partial(_write, site, image, grid, padding, ending), partial(grid.draw, image)
+                write, draw = partial(_write, site, image, grid, padding, ending, half), partial(grid.draw, image)
                 yield Proposal(gathers, "GridSample", old, ending.result, write, [image.source], draw)
 
 
 def _images(site: Site, channels: int) -> Iterator[_Image]:
     """The earliest come first, which leaves least to be copied."""
-    sources = site.flow.sources(site.sampler.images)[::-1]
-    # An optimiser may have removed the form that has a height and a width. The indices still multiply by that width.
+    forms = list(itertools.product((False, True), site.flow.sources(site.sampler.images)[::-1]))
+    yield from (_Image(source, channels, is_last) for is_last, source in forms)
+    # No form may have a height and a width. The indices still multiply by the width, and are limited by the height.
     indexing = site.flow.before(inputs_of(site.sampler.nodes[0])[1], site.sampler.positions)
-    factors = {value: None for node in indexing if op_of(node) == "Mul" for value in inputs_of(node)}
-    numbers = (value for value in factors if value not in site.flow.dependence.activations)
-    for width in (None, *(value for value in numbers if site.runs[0].array(value).size == 1)):
-        yield from (_Image(source, channels, is_last, width) for is_last in (False, True) for source in sources)
+    activations = site.flow.dependence.activations
+
+    def numbers(*op_types: str) -> dict[int, ir.Value]:
+        operands = (value for node in indexing if op_of(node) in op_types for value in inputs_of(node))
+        arrays = {value: site.runs[0].array(value) for value in operands if value not in activations}
+        return {int(array.item()): value for value, array in arrays.items() if array.size == 1 and 0 <= array < 2**31}
+
+    widths = numbers("Mul")
+    yield from (_Image(source, channels, is_last, width) for width in widths.values() for is_last, source in forms)
+    for start, last_row, width in itertools.product({0, *numbers("Add")}, numbers("Clip", "Min"), widths):
+        level = range(start, start + (last_row + 1) * width)
+        yield from (_Image(source, channels, is_last, widths[width], level) for is_last, source in forms)
 
 
 def _pairs(site: Site, points: int, images: list[_Image]) -> Iterator[tuple[_Grid, _Image]]:
@@ -149,12 +165,10 @@ def _pairs(site: Site, points: int, images: list[_Image]) -> Iterator[tuple[_Gri
         yield _Grid(positions, axis, order=order), image
 
 
-def _write(site: Site, image: _Image, grid: _Grid, padding: str, ending: Ending, nodes: Nodes) -> ir.Value:
+def _write(site: Site, image: _Image, grid: _Grid, padding: str, ending: Ending, half: bool, nodes: Nodes) -> ir.Value:
     run, own = site.runs[0], image.source.dtype or FLOAT
     # Runtimes want one type for both inputs, and a grid that is worked out here must not be rounded.
-    # onnxruntime's GridSample takes only fp32 on a GPU, so a half one is made only for attention to replace.
-    is_attention = site.flow.first_sum(list(site.sampler.nodes), ("ReduceSum",)) is not None
-    dtype = own if is_attention and grid.low == -1 and grid.sources[0].dtype == own else FLOAT
+    dtype = own if half and grid.low == -1 and grid.sources[0].dtype == own else FLOAT
     planes = image.read(nodes, run, dtype)
     places = grid.read(nodes, run, planes, image.shape(run)[0])
     samples = nodes.op("GridSample", planes, places, padding_mode=padding, align_corners=grid.align_corners)

@@ -46,9 +46,12 @@ class Site(NamedTuple):
         if not (self.probe.trials.varied_all or (np.ptp(heights) and np.ptp(widths) and np.ptp(heights / widths))):
             raise Unsupported("no trial could change its image's height and width apart. Give a --shape with a range")
         limits = (value for node in nodes if op_of(node) in THRESHOLDS for value in arguments[node])
-        for limit in limits if len(set(sides)) > 1 else ():
-            numbers = self.runs[0].array(limit)
-            if limit not in dependence.on_inputs and ((numbers > np.min(sides)) & (numbers < _NO_LIMIT)).any():
+        fixed = [side[0] for side in (heights, widths) if not np.ptp(side)]
+        for limit in limits if len(fixed) < 2 else ():
+            # A trial's image may have been too small to reach it. One at the end of a static side is harmless.
+            numbers = np.unique(np.abs(self.runs[0].array(limit).astype(float)))
+            unseen = (n for n in numbers if np.min(sides) < n < _NO_LIMIT and all(abs(n - end) > 2 for end in fixed))
+            if limit not in dependence.on_inputs and any(unseen):
                 raise Unsupported("its positions have a fixed limit, though its image's size is dynamic")
         return nodes
 
