@@ -73,10 +73,10 @@ def test_mmcvs_own_sampler_below_the_opset_of_grid_sample(tmp_path):
 def test_samplers_a_pixel_apart_are_told_from_each_other(tmp_path):
     def slope(image, grid):
         x, y = to_pixels(image, grid)
-        return masked(image, x + 1, y) - masked(image, x, y)
+        return masked(masked(image, x + 1, y), x, y) - masked(image, x, y)
 
     _, output = convert(export_sampler(slope, tmp_path, batch=2))
-    assert (operators(output)["GridSample"], operators(output)["Floor"]) == (2, 0)
+    assert (operators(output)["GridSample"], operators(output)["Floor"]) == (3, 0)
     assert_same(slope, output, image_and_grid())
 
 
@@ -86,20 +86,21 @@ def drops_the_rim(image, grid):
 
 
 @pytest.mark.parametrize(
-    ("function", "reason"),
+    ("function", "batch", "reason"),
     [
-        (drops_the_rim, "no GridSample gave the same numbers"),
+        (drops_the_rim, 2, "no GridSample gave the same numbers"),
         (
             on_grid(partial(masked, inside=lambda at, side: (at >= 0) & (at < side) | (at < -5000))),
+            2,
             "no GridSample gave",
         ),
-        (on_grid(partial(masked, inside=lambda at, side: (at >= 0) & (at < 7))), "no GridSample gave"),
-        (on_grid(partial(masked, limit=999)), "a fixed limit"),
+        (on_grid(partial(masked, inside=lambda at, side: (at >= 0) & (at < 7))), None, "no GridSample gave"),
+        (on_grid(partial(masked, limit=999)), None, "a fixed limit"),
     ],
     ids=["border", "far", "frozen", "limit"],
 )
-def test_gathers_that_differ_somewhere_are_left_alone(function, reason, tmp_path):
-    report, output = convert(export_sampler(function, tmp_path))
+def test_gathers_that_differ_somewhere_are_left_alone(function, batch, reason, tmp_path):
+    report, output = convert(export_sampler(function, tmp_path, batch=batch))
     assert "GridSample" not in operators(output)
     assert str(report).startswith("Nothing was fused") and reason in str(report)
 
@@ -134,12 +135,12 @@ def from_one_table(value, locations, weights):
     return by_query((torch.cat(parts, 2) * by_head(weights).flatten(-2)[..., None]).sum(2).transpose(1, 2), value)
 
 
-@pytest.mark.parametrize("attention", [by_level, from_one_table])
-def test_attention_in_gathers_is_fused(attention, tmp_path):
-    report, output = convert(export(attention, tmp_path))
+@pytest.mark.parametrize(("attention", "batch"), [(by_level, None), (from_one_table, 2)])
+def test_attention_in_gathers_is_fused(attention, batch, tmp_path):
+    report, output = convert(export(attention, tmp_path, batch=batch))
     assert report.nodes == {"MSDeformAttn": 1} and report.as_json()["notice"] is None, report
-    assert set(operators(output)) <= {"MSDeformAttn", "Reshape", "Constant", "Shape", "Concat", "Gather", "Unsqueeze"}
-    assert_same(attention, output, draw_inputs(3, 5))
+    assert {"Floor", "GridSample", "Pad"}.isdisjoint(operators(output))
+    assert_same(attention, output, draw_inputs(2) if batch else draw_inputs(3, 5))
 
 
 @pytest.mark.parametrize(

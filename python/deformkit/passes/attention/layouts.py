@@ -113,7 +113,7 @@ def endings(
         for source in sources
         for axis in range(len(runs[0].shapes[source]))
     }
-    for form, turn in itertools.product(reversed(rearrangements(value)), (None, order)):
+    for form, turn in itertools.product(rearrangements(value), (None, order)):
         given = [tuple(shape[axis] for axis in turn) if turn else shape for shape in shapes]
         wanted = [run.shapes[form] for run in runs]
         if given == wanted:

@@ -116,7 +116,9 @@ def _fuse(
         for sampler, end in sorted(ends.items(), key=lambda item: flow.order[item[0].nodes[0]]):
             try:
                 proposals = propose(Site(probe, flow, runs, sampler, end))
-                proven += filter(None, [next((item for item in proposals if item.holds(probe, runs)), None)])
+                if proposal := next((item for item in proposals if item.holds(probe, runs)), None):
+                    proven.append(proposal)
+                    refusals[sampler] = "other nodes still read its tensors"  # if it is still there afterwards
             except (Unsupported, DeformkitError) as reason:
                 refusals[sampler] = str(reason)
             advance()
