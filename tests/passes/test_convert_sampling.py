@@ -244,6 +244,14 @@ def test_dcnv3(window, tmp_path):
     assert_same(layer, output, {"x": torch.randn(3, 9, 4, 8)})
 
 
+def test_a_grid_in_fp64_can_be_checked(tmp_path):
+    text = """g (float[1, 2, 3, 4] x, float[1, 5, 2, 2] places, float[1, 1, 5, 2] weights) => (float[1, 2, 5, 1] y) {
+        grid = Cast <to = 11> (places)   samples = GridSample(x, grid)   terms = Mul(samples, weights)
+        y = ReduceSum(terms, axes)
+    }"""
+    assert deformkit.check(write(tmp_path / "m.onnx", text, axes=[3])).passed
+
+
 @pytest.mark.parametrize("order", ["nqklpm", "nqmpkl"])
 def test_sparse4ds_aggregation(order, tmp_path):
     def aggregate(maps, locations, weights):

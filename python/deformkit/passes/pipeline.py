@@ -22,7 +22,7 @@ from deformkit.passes.importing import import_nodes
 from deformkit.passes.level_tables import check_level_tables
 from deformkit.passes.multiples import simplify_multiples
 from deformkit.passes.probe import Probe
-from deformkit.passes.sampling.fusing import allow_grid_samples, fuse_sampling
+from deformkit.passes.sampling.fusing import allow_grid_samples, fuse_sampling, narrow_grids
 from deformkit.runtimes.base import RuntimeFactory
 
 
@@ -36,6 +36,7 @@ def imported(
     changes = import_nodes(Probe(source.path, source.model, profiles, open_runtime))
     if changes:
         tidy(source.model)
+    narrow_grids(source.model)
     source = validated(source.path, source.model)
     require_fit(source, profiles)
     check_level_tables(source, profiles)

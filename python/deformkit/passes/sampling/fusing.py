@@ -7,9 +7,9 @@ import onnx_ir as ir
 
 from deformkit.core.errors import DeformkitError, InputError
 from deformkit.core.progress import step
-from deformkit.graph.editing import tidy
+from deformkit.graph.editing import fix_names, insert_cast, tidy
 from deformkit.graph.opset import require_opset
-from deformkit.graph.queries import constant_of, infer_shapes, inputs_of, name_of, op_of
+from deformkit.graph.queries import FLOAT, constant_of, infer_shapes, inputs_of, name_of, op_of
 from deformkit.onnx_graph import attach_function_bodies
 from deformkit.passes.attention.fusing import fuse_attention
 from deformkit.passes.attention.regions import NESTED, QUANTIZED, QUANTIZERS, is_sequence, rearrangements
@@ -32,6 +32,17 @@ def allow_grid_samples(model: ir.Model) -> None:
         if any(sampler.samples for sampler in _gathers(Dataflow(model.graph))):
             with suppress(InputError):
                 require_opset(model, _GRID_SAMPLE_OPSET, "GridSample")
+
+
+def narrow_grids(model: ir.Model) -> None:
+    """The TorchScript exporter gives some fp32 images an fp64 grid, as in DCNv3, and onnxruntime can't run that."""
+    if samplers := [node for node in model.graph.all_nodes() if op_of(node) == "GridSample"]:
+        infer_shapes(model)
+    for node in samplers:
+        image, grid = inputs_of(node)[:2]
+        if (image.dtype, grid.dtype) == (FLOAT, ir.DataType.DOUBLE):
+            node.replace_input_with(1, insert_cast(grid, FLOAT))
+            fix_names(model)
 
 
 def fuse_sampling(probe: Probe, vetoes: Mapping[str, str]) -> list[Change]:
