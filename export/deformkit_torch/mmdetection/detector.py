@@ -41,13 +41,15 @@ def build_detector(config: str, is_random: bool) -> "Detector":
     cfg = Config.fromfile(path)
     if "type" not in cfg.get("model", {}):
         raise InputError(f"The config {config} describes no model")
-    warnings.filterwarnings("ignore", "torch.meshgrid: in an upcoming release")  # of each run of mmdet's code
+    # Each run of mmdet's own code would give these, and a user can do nothing about them.
+    warnings.filterwarnings("ignore", "torch.meshgrid: in an upcoming|A deformable convolution's offset map is larger")
     if not MMLogger.check_instance_created("deformkit"):
         MMLogger.get_instance("deformkit", log_level="ERROR")  # It would list every weight on the standard output.
     with (
         DefaultScope.overwrite_default_scope(cfg.get("default_scope") or "mmdet"),
         MODELS.switch_scope_and_registry(None) as registry,
         torch.random.fork_rng(()),
+        warnings.catch_warnings(action="ignore"),  # of mmcv's history
     ):
         # Before it is built, since those with a language model fetch one in their constructors.
         if cls := registry.get(cfg.model.type) if isinstance(cfg.model.type, str) else cfg.model.type:

@@ -18,9 +18,7 @@ from model_files import require
 from package_models import DINO, DYHEAD, MASK_RCNN, VFNET, save_mmdet_weights
 from upstream import installed
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore:.*offset map is larger", "ignore:torch.meshgrid", "ignore::DeprecationWarning"
-)
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
 
 @pytest.fixture(autouse=True)
