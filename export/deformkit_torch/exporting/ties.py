@@ -38,8 +38,8 @@ class SameTies(TorchFunctionMode):
             named = dict(zip(_RANKINGS[func], args, strict=False)) | (kwargs or {})
             scores, axis = named["input"], named.get("dim", -1)
             if isinstance(result, Tensor):
-                return self._indices(scores, axis, result)
-            indices = self._indices(scores, axis, result.indices)
+                return self._indices(scores.double(), axis, result)
+            indices = self._indices(scores.double(), axis, result.indices)
             return type(result)((scores.gather(axis, indices), indices))
         return result
 

@@ -1,8 +1,8 @@
 """`deformkit bench`: the latency of a model or an engine, layer by layer or beside another."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -75,11 +75,6 @@ def bench(
     return ComparisonReport(before[0], after[0], _differences(before[1], after[1]), has_choices)
 
 
-@contextmanager
-def _as_it_is(runtime: Runtime, *_: object) -> Iterator[Runtime]:
-    yield runtime
-
-
 def _feed(source: ModelFile, profiles: list[Profile], given: Arrays) -> Arrays:
     sample = plan_samples(source, profiles, given)[0]
     require_room(source, sample.shapes)
@@ -95,7 +90,7 @@ class _Timer:
     def measure_without_deformkit(self, path: files.PathLike, is_standard: bool) -> _Measured:
         if is_standard:
             with suppress(DeformkitError):  # onnxruntime may lack a standard operator, such as DeformConv in fp16
-                return self.measure(path, "as it came", _as_it_is)
+                return self.measure(path, "as it came", lambda runtime, *_: nullcontext(runtime))
         return self.measure(path, "in standard operators", partial(converting, portable=True))
 
     def measure(self, path: files.PathLike, form: str, prepare: _Prepare, with_layers: bool = False) -> _Measured:
