@@ -103,7 +103,10 @@ class Checker:
         if bodies := self._bodies:
             seen, nodes = (expected, original_runs) if expected and self._report.only_folded else (result, runs)
             with_body = (run for run in nodes if bodies.has_body(run.node))
-            add(Stage.BODIES, ((run, compare_node(run, bodies.run_node(run), True)) for run in with_body))
+            add(
+                Stage.BODIES,
+                ((run, compare_node(run, bodies.run_node(run), tolerance_of(run), True)) for run in with_body),
+            )
             # The bodies of a whole model take a large batch at once, and that could use up the memory.
             if nodes and bodies.is_complete and not (sample.seed and any(run.is_large for run in nodes)):
                 add(Stage.BODIES, compare_runs(seen, partial(bodies.evaluate, feed), None, self._tolerance).items())
@@ -129,7 +132,7 @@ class Checker:
         except MachineError as error:
             self._report.skip(Stage.PLUGINS, error)
             return None
-        return lambda run: check_plugin(run, gpu)
+        return lambda run: check_plugin(run, gpu, tolerance_of(run))
 
     def _compare_runtime(self, rebuilder: Rebuilder, feed: Arrays, expected: Result) -> Outcomes:
         has_failed = self._report.stage_status(rebuilder.stage) == Status.FAILED  # then no search changes the verdict

@@ -9,7 +9,7 @@ from deformkit.runtimes.numpy_kernels import specs_of
 from deformkit.runtimes.tensorrt.plugin_host import PluginContext, PluginHost
 
 
-def check_plugin(run: NodeRun, gpu: Gpu) -> Outcome:
+def check_plugin(run: NodeRun, gpu: Gpu, tolerance: float) -> Outcome:
     """The first failure, or else the largest error."""
     specs = specs_of(run.inputs)
     outcomes = []
@@ -24,7 +24,7 @@ def check_plugin(run: NodeRun, gpu: Gpu) -> Outcome:
                     context.plugin.set_tactic(tactic)
                     context.set_inputs(run.inputs, specs)
                     context.enqueue()
-                    outcome = compare_node(run, context.output())
+                    outcome = compare_node(run, context.output(), tolerance)
                 except DeformkitError as error:
                     outcome = Outcome(Status.FAILED, str(error))
                 if outcome.status == Status.FAILED:

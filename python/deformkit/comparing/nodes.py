@@ -19,11 +19,11 @@ def tolerance_of(run: NodeRun) -> float:
     return node_tolerance(run.node.kernel.operator.name, run.node.dtypes[0])
 
 
-def compare_node(run: NodeRun, other: np.ndarray, is_reference: bool = False) -> Outcome:
+def compare_node(run: NodeRun, other: np.ndarray, tolerance: float, is_reference: bool = False) -> Outcome:
     """`other` is what the other implementation gave, and `is_reference` says which of the two is on trial."""
 
     def against(own: np.ndarray) -> Outcome:
-        return compare(*((own, other) if is_reference else (other, own)), tolerance_of(run))
+        return compare(*((own, other) if is_reference else (other, own)), tolerance)
 
     outcome, name = against(run.output), run.node.kernel.operator.name
     if not outcome.is_wrong or other.shape != run.output.shape:
