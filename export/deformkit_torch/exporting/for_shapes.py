@@ -73,7 +73,7 @@ def export_for_shapes(
     given = fixed_profile({name: array.shape for name, array in arrays.items()}) | (as_profiles(shapes) or [{}])[0]
     profile = {name: given[name] for name in _argument_order(model, given)}
     detector = model if isinstance(model, Detector) else None
-    multiples = detector.multiples(profile) | multiples if detector else multiples
+    multiples = detector.multiples(profile) if detector and not multiples else multiples
     require_profile_multiples([profile], multiples)
     traced, dynamic_shapes = {}, {}
     for name, extents in profile.items():

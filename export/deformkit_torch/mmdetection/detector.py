@@ -42,7 +42,7 @@ def build_detector(config: str, is_random: bool) -> "Detector":
     if "type" not in cfg.get("model", {}):
         raise InputError(f"The config {config} describes no model")
     # Each run of mmdet's own code would give these, and a user can do nothing about them.
-    warnings.filterwarnings("ignore", "torch.meshgrid: in an upcoming|A deformable convolution's offset map is larger")
+    warnings.filterwarnings("ignore", "torch.meshgrid: in an|To copy construct|A deformable convolution's offset map")
     if not MMLogger.check_instance_created("deformkit"):
         MMLogger.get_instance("deformkit", log_level="ERROR")  # It would list every weight on the standard output.
     with (
@@ -116,6 +116,11 @@ class Detector(nn.Module):
             raise InputError(f"The shape of 'input' must be NxCxHxW, but is {format_shape(low)}")
         divisor = getattr(self.detector.data_preprocessor, "pad_size_divisor", 1)
         factors = (1, 1, *(1 if low[axis] == high[axis] else divisor for axis in (2, 3)))
+        if any(extent % factor for shape in profile["input"] for extent, factor in zip(shape, factors, strict=True)):
+            raise InputError(
+                f"A dynamic height or width must be a multiple of the config's pad_size_divisor, {divisor}, but the "
+                f"shapes are {profile['input']}. Round them up, or state other multiples with --multiple-of"
+            )
         return {"input": factors} if max(factors) > 1 else {}
 
     def notes(self) -> list[str]:

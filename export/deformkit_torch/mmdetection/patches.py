@@ -1,4 +1,4 @@
-"""Spares the tracer two pieces of upstream's code that it follows badly. The file is compared with the originals."""
+"""Spares the tracer pieces of upstream's code that it follows badly. The file is compared with the originals."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -20,12 +20,21 @@ def patched_for_tracing(detector: nn.Module) -> Iterator[None]:
                 stack.enter_context(bound(vars(module), "kernel_size", (0, 0)))
             if _comes_from(module, "star_dcn_offset", "mmdet.models.dense_heads.vfnet_head.VFNetHead"):
                 stack.enter_context(bound(vars(module), "star_dcn_offset", partial(_star_offsets, module)))
+            if _comes_from(module, "window_reverse", "mmdet.models.backbones.swin.ShiftWindowMSA"):
+                stack.enter_context(bound(vars(module), "window_reverse", _join_windows))
         yield
 
 
 def _comes_from(module: nn.Module, method: str, cls: str) -> bool:
     function = getattr(type(module), method, None)
     return function is not None and f"{function.__module__}.{function.__qualname__}" == f"{cls}.{method}"
+
+
+def _join_windows(windows: Tensor, height: int, width: int) -> Tensor:
+    """Swin's own turns the batch size into a plain number."""
+    side, _, channels = map(int, windows.shape[1:])
+    grid = windows.reshape(-1, height // side, width // side, side, side, channels)
+    return grid.transpose(2, 3).reshape(-1, height, width, channels)
 
 
 def _star_offsets(head: Any, distances: Tensor, _gradient_mul: float, stride: int) -> Tensor:

@@ -145,6 +145,19 @@ def test_checkpoint_as_mmengine_writes_it(tmp_path):
         load_model("mmdet:config.py", "epoch.pth")
 
 
+def test_dynamic_sizes_keep_to_the_divisor(tmp_path):
+    model = load_model(f"mmdet:{small_config(VFNET, tmp_path)}")
+    with pytest.raises(InputError, match="pad_size_divisor, 32"):
+        export_for_shapes(model, "m.onnx", {"input": "1x3x70x64,1x3x70x100,1x3x70x128"})
+
+
+def test_swin_keeps_a_dynamic_batch(tmp_path):
+    changes = {"backbone.depths": [1] * 4, "backbone.embed_dims": 24, "neck.in_channels": [48, 96, 192]}
+    model = trained("swin/retinanet_swin-t-p4-w7_fpn_1x_coco.py", tmp_path, changes)
+    report = export_for_shapes(model, "m.onnx", {"input": "1x3x64x64,2x3x64x64,2x3x64x64"})
+    assert {"input": (1, 3, 64, 64)} in report.verified
+
+
 def test_bad_config(tmp_path):
     installed("mmdet")
     (tmp_path / "schedule.py").write_text("epochs = 3")
