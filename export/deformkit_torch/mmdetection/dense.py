@@ -78,7 +78,7 @@ def _scores(head: Any, logits: Tensor) -> Tensor:
     kind = _kind(head)
     if kind == "TOODHead":
         return logits
-    if kind == "BaseDenseHead" and getattr(head.loss_cls, "custom_cls_channels", False):
+    if kind == "BaseDenseHead" and getattr(getattr(head, "loss_cls", None), "custom_cls_channels", False):
         return head.loss_cls.get_activation(logits.flatten(0, 1)).reshape(*logits.shape[:2], -1)
     return logits.sigmoid() if head.use_sigmoid_cls or kind == "GFLHead" else logits.softmax(2)[..., :-1]
 
