@@ -102,6 +102,12 @@ def record_of(case):
 
 if __name__ == "__main__":
     options = ("dcnv4-no_centre_even", "dcnv4-unequal_pairs", "msda-reference_boxes_per_level", "msda-reference_points")
-    options += ("deform_conv-unequal_pairs", "deform_conv-fused", "masked_conv-fused")
+    options += (
+        "deform_conv-unequal_pairs",
+        "deform_conv-fused",
+        "masked_conv-fused",
+        "roi_align-grown",
+        "nms-own_boxes",
+    )
     records = {case.id: record_of(case) for case in (*BASIC_CASES, *map(CASES_BY_ID.get, options))}
     print("{", ",\n".join(f'"{name}": {json.dumps(record)}' for name, record in records.items()), "}", sep="\n")

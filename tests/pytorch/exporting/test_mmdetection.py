@@ -45,7 +45,7 @@ def images(*shape):
     ],
     ids=["dino", "mask_rcnn"],
 )
-def test_file_gives_the_detections_of_mmdet(name, nodes, multiples, tmp_path):
+def test_file_gives_the_detections_of_mmdet(name, nodes, multiples, device, tmp_path):
     detector = trained(name, tmp_path).detector
     shape = "input:1x3x64x64,1x3x96x128,2x3x128x128"
     printed = invoke("export", "mmdet:config.py", "--checkpoint", "weights.pth", "-o", "m.onnx", "--shape", shape)
@@ -54,7 +54,8 @@ def test_file_gives_the_detections_of_mmdet(name, nodes, multiples, tmp_path):
     assert (load_file("m.onnx").operator_counts, noted_multiples(load_file("m.onnx"))) == (nodes, multiples)
 
     batch = images(2, 3, 128, 64)
-    dets, labels, *masks = deformkit.ort_session("m.onnx").run(None, {"input": batch.numpy()})
+    session = deformkit.ort_session("m.onnx", providers=[f"{device.upper()}ExecutionProvider"])
+    dets, labels, *masks = session.run(None, {"input": batch.numpy()})
     assert (dets.shape, dets.dtype, labels.shape, labels.dtype) == ((2, 10, 5), np.float32, (2, 10), np.int64)
     assert [item.shape for item in masks] == [(2, 10, 28, 28)] * (name == MASK_RCNN)
     with torch.no_grad():
