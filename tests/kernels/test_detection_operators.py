@@ -84,6 +84,13 @@ def test_roi_align_is_the_standard_node(mode, sampling_ratio, device):
     assert_accurate(ops.roi_align(x.to(device), rois.to(device), (2, 3), 0.5, sampling_ratio, mode=mode), expected)
 
 
+def test_adaptive_sampling_has_torchvisions_gradient(device):
+    x, rois = (tensor.to(device) for tensor in CASES_BY_ID["roi_align-adaptive"].inputs())
+    x.requires_grad_()
+    functions = ops.roi_align, torchvision.ops.roi_align
+    assert_accurate(*(torch.autograd.grad(f(x, rois, (3, 4), 0.25, 0, True).sin().sum(), x)[0] for f in functions))
+
+
 def test_max_pooling_takes_the_largest_sample(device):
     x, rois = CASES_BY_ID["roi_align-basic"].inputs()
     samples = torchvision.ops.roi_align(x, rois, (6, 8), 0.25, 1, aligned=True)

@@ -29,7 +29,7 @@ SMALL_CASES = [
         "tin_shift-odd_rows",
         "psa_mask-distribute-non_square",
         "aggregation-grid_sample",
-        "roi_align-grown",
+        "roi_align-basic",  # the gradient of adaptive sampling has no fixed graph, which opcheck asks for
     )
 ]
 each_operator = pytest.mark.parametrize("case", BASIC_CASES, ids=case_id)
