@@ -96,6 +96,7 @@ def _entries(entry_at: Callable[[int], Any]) -> Iterator[Any]:
 # The element types that operators take, with ONNX's codes: DType.FLOAT16, DType.INT32 and so on.
 DType = IntEnum("DType", {row.name.decode().upper(): row.dtype for row in _entries(native.dk_element_type_at)})  # type: ignore[misc]
 OPERATORS: dict[str, Operator] = {op.name: op for op in map(_read_operator, _entries(native.dk_operator_at))}
+MAX_ROI_LEVELS = sum(item.role == Role.VALUE for item in OPERATORS["RoIAlign"].inputs)
 
 
 def functions_by_operator(namespace: Mapping[str, Any]) -> dict[str, Callable[..., Any]]:

@@ -7,13 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from deformkit.operators import MAX_ROI_LEVELS
 from deformkit_torch import ops
 from deformkit_torch.compat.rebinding import bound
 from deformkit_torch.mmdetection import dense
 from deformkit_torch.mmdetection.boxes import Detections, decode, require_coder, suppress, take
 from deformkit_torch.mmdetection.support import owner, refusal, require_test_cfg
-
-_MAX_LEVELS = 5  # of the RoIAlign operator
 
 
 def stages(head: Any, part: str) -> list[Any]:
@@ -50,8 +49,8 @@ def require(detector: Any) -> None:
             owner(type(extractor), method, "SingleRoIExtractor")
         if (name := type(extractor.roi_layers[0]).__name__) != "RoIAlign":
             raise refusal(f"the roi_layer {name}")
-        if extractor.num_inputs > _MAX_LEVELS:
-            raise refusal(f"a RoI extractor with more than {_MAX_LEVELS} featmap_strides")
+        if extractor.num_inputs > MAX_ROI_LEVELS:
+            raise refusal(f"a RoI extractor with more than {MAX_ROI_LEVELS} featmap_strides")
 
 
 def detect(detector: Any, images: Tensor, _samples: list[Any]) -> Detections:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from deformkit.core.errors import InputError
+from deformkit.operators import MAX_ROI_LEVELS
 from deformkit_torch.common.arguments import Arguments, as_pair, as_tensor, fixed_extent
 from deformkit_torch.ops.dispatch import call
 
@@ -33,7 +34,6 @@ Table = Tensor | Sequence[Any]
 
 PSA_MODES = ("collect", "distribute")
 ROI_MODES = ("avg", "max", "onnx_max")
-_ROI_LEVELS = 5
 _LOWEST = torch.finfo(torch.float32).min
 
 
@@ -294,12 +294,12 @@ def roi_align(
     first, *others = [x] if isinstance(x, Tensor) else x
     if mode not in ROI_MODES:
         raise InputError(f"RoIAlign: mode must be one of {ROI_MODES}, but got {mode!r}")
-    if len(others) >= _ROI_LEVELS:
-        raise InputError(f"RoIAlign: there are at most {_ROI_LEVELS} maps, but got {len(others) + 1}")
+    if len(others) >= MAX_ROI_LEVELS:
+        raise InputError(f"RoIAlign: there are at most {MAX_ROI_LEVELS} maps, but got {len(others) + 1}")
     scales = tuple(map(float, spatial_scales if isinstance(spatial_scales, (tuple, list)) else (spatial_scales,)))
     sampling = max(sampling_ratio, 0), int(aligned), ROI_MODES.index(mode)
     settings = output_size, scales, *sampling, float(finest_scale), float(roi_scale_factor)
-    return call("RoIAlign", (first, rois, *others, *[None] * (_ROI_LEVELS - 1 - len(others))), settings)
+    return call("RoIAlign", (first, rois, *others, *[None] * (MAX_ROI_LEVELS - 1 - len(others))), settings)
 
 
 def batched_nms(

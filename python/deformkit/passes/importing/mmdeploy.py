@@ -8,7 +8,7 @@ import onnx_ir as ir
 from deformkit.core.errors import InputError
 from deformkit.graph.detections import gather_detections
 from deformkit.graph.queries import FLOAT, INT64
-from deformkit.operators import OPERATORS
+from deformkit.operators import MAX_ROI_LEVELS
 from deformkit.passes.changes import Unsupported
 from deformkit.passes.importing.importer import Importer, extent
 
@@ -91,8 +91,8 @@ def multi_level_roi_align(source: Importer) -> ir.Value:
     if not strides or min(strides) <= 0:
         raise InputError(f"its featmap_strides must be above zero, but are {strides}")
     rois, x, *others = source.inputs(" ".join(["rois", *(f"map{level}" for level in range(len(strides)))]))
-    if len(strides) > (limit := len(OPERATORS["RoIAlign"].inputs) - 1):
-        raise Unsupported(f"deformkit's RoIAlign takes at most {limit} levels")
+    if len(strides) > MAX_ROI_LEVELS:
+        raise Unsupported(f"deformkit's RoIAlign takes at most {MAX_ROI_LEVELS} levels")
     options = _pooling(source, "featmap_strides", "pool_mode", "finest_scale", "roi_scale_factor")
     options["mode"] = source.choice("pool_mode", {0: _MAX, 1: _AVERAGE})
     options["roi_scale_factor"] = factor if (factor := source.get("roi_scale_factor", 1)) > 0 else 1
